@@ -1,0 +1,50 @@
+"""A simulated GPU: real pycuda, cuda-bindings, parser and builder, over a strict stand-in driver.
+
+    python -m tests.gpu_sim python -m pytest -m gpu
+
+runs a command, and every Python process it starts, on the simulation; `environment` does the same for one
+subprocess. Only a C compiler is needed. `control` shows what a process holds and did wrong, and injects
+faults. A simulated figure is never a GPU figure.
+
+Stream work runs only when something waits for it, and fresh or freed memory reads as 0xFF bytes. Misuse is
+recorded as a violation, and the call fails where it can. Engines are built by TensorRT-RTX's real builder
+and executed by ONNX Runtime.
+
+Settings, as environment variables:
+
+GPU_SIM_DIR           Where reports go: report-<pid>.json, at the exit of each process that used the driver.
+GPU_SIM_ENGINES       Where the model behind each built engine is kept. Default: engines/ in the outermost
+                      GPU_SIM_DIR. An engine that is not recorded there does not deserialize.
+GPU_SIM_DEVICES       Number of devices, 0 to 8. Default 1.
+GPU_SIM_CAPABILITY    Compute capability. Default 8.9.
+GPU_SIM_MEMORY_BYTES  Memory of each device. Default 24 GiB.
+GPU_SIM_BATCH_MS      How long an execution occupies its device's one compute timeline. Default 0.
+GPU_SIM_COPY_MS       The same for each copy, on separate upload and download timelines. Default 0.
+GPU_SIM_SKIP_COMPUTE  1 zero-fills outputs instead of computing them, for timing runs.
+GPU_SIM_TENSORRT      1 makes `import tensorrt` a stand-in for TensorRT 11, with data-dependent shapes.
+GPU_SIM_FAIL          Faults, comma-separated, each NAME[:NTH[:CURESULT[:TIMES]]]: "cuMemAlloc:3:2" or
+                      "execute_async_v3:3". See `control.Process.fail`.
+"""
+
+import os
+from pathlib import Path
+
+
+def environment(directory, **settings):
+    """Return this process's environment with the simulation switched on, for a subprocess.
+
+    `batch_ms=5` and `GPU_SIM_BATCH_MS=5` mean the same; None restores a setting's default.
+    """
+    from .library import build
+
+    directory = Path(directory).resolve()
+    directory.mkdir(parents=True, exist_ok=True)
+    variables = {"GPU_SIM_ENGINES": str(directory / "engines"), "ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    variables.update(GPU_SIM="1", GPU_SIM_DIR=str(directory))
+    for name, first in ("LD_LIBRARY_PATH", build().parent), ("PYTHONPATH", Path(__file__).parent / "site"):
+        rest = [entry for entry in variables.get(name, "").split(os.pathsep) if entry not in ("", str(first))]
+        variables[name] = os.pathsep.join([str(first), *rest])
+    for name, value in settings.items():
+        text = "" if value is None else str(int(value) if isinstance(value, bool) else value)
+        variables["GPU_SIM_" + name.upper().removeprefix("GPU_SIM_")] = text
+    return variables

@@ -1,0 +1,133 @@
+"""Computes what an engine would: ONNX Runtime, or onnx.reference where that has no kernel."""
+
+import ctypes
+import functools
+import math
+import os
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
+
+from .building import DATA_DEPENDENT_OPS
+
+_ONNX_NAMES = {"HALF": "FLOAT16", "BF16": "BFLOAT16", "FP8": "FLOAT8E4M3FN"}
+
+
+def numpy_type(tensor):
+    return tensor_dtype_to_np_dtype(TensorProto.DataType.Value(_ONNX_NAMES.get(tensor.dtype, tensor.dtype)))
+
+
+def byte_count(tensor, shape):
+    return math.prod(shape) * numpy_type(tensor).itemsize
+
+
+def read(address, dtype, shape):
+    size = math.prod(shape) * dtype.itemsize
+    return np.frombuffer(ctypes.string_at(address, size) if size else b"", dtype).reshape(shape)
+
+
+def skipping():
+    return os.environ.get("GPU_SIM_SKIP_COMPUTE") == "1"
+
+
+def _onnx_runtime(model):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+
+    def run(names, arrays):
+        # Raw bytes both ways, because ONNX Runtime converts no BF16 or FP8 arrays.
+        feeds = {name: wrap(array, np_dtype_to_tensor_dtype(array.dtype)) for name, array in arrays.items()}
+        return [
+            read(value.data_ptr(), tensor_dtype_to_np_dtype(value.element_type()), value.shape())
+            for value in session.run_with_ort_values(names, feeds)
+        ]
+
+    return run
+
+
+class Computation:
+    def __init__(self, record):
+        self._model = record.model
+        self.inputs = [tensor for tensor in record.tensors if tensor.is_input]
+        self.outputs = [tensor for tensor in record.tensors if not tensor.is_input]
+        graph = onnx.load_model_from_string(record.model).graph
+        self.layers = [node.name or f"{node.op_type}_{index}" for index, node in enumerate(graph.node)]
+        self._input_types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+        self._declared = {
+            value.name: [dimension.dim_param for dimension in value.type.tensor_type.shape.dim]
+            for value in graph.output
+        }
+        tainted = set()
+        for node in graph.node:
+            if node.op_type in DATA_DEPENDENT_OPS or tainted.intersection(node.input):
+                tainted.update(node.output)
+        self.has_data_dependent_shapes = bool(tainted)
+        self._data_dependent = tainted
+        self._shapes = {}
+
+    @functools.cached_property
+    def _run(self):
+        try:
+            return _onnx_runtime(self._model)
+        except Exception:
+            from onnx.reference import ReferenceEvaluator
+
+            return ReferenceEvaluator(self._model).run
+
+    def run(self, arrays):
+        """Take and return arrays of the engine's types, which for DOUBLE are not the model's."""
+        feeds = {
+            name: a.astype(tensor_dtype_to_np_dtype(self._input_types[name])) for name, a in arrays.items()
+        }
+        results = self._run([tensor.name for tensor in self.outputs], feeds)
+        return {
+            tensor.name: np.asarray(result).astype(numpy_type(tensor), order="C")
+            for tensor, result in zip(self.outputs, results, strict=True)
+        }
+
+    def output_shapes(self, shapes, values):
+        """Return each output's shape, with -1 where it depends on data; raise if the inputs cannot work.
+
+        `shapes` holds every input's shape, and `values` the numbers in each shape input.
+        """
+        key = tuple((shapes[tensor.name], values.get(tensor.name)) for tensor in self.inputs)
+        if key not in self._shapes:
+            self._shapes[key] = self._infer(shapes, values)
+        return self._shapes[key]
+
+    def _infer(self, shapes, values):
+        sizes = {}
+        for tensor in self.inputs:
+            for name, size in zip(tensor.dimension_names, shapes[tensor.name], strict=True):
+                if name and sizes.setdefault(name, size) != size:
+                    raise ValueError(f"dimensions named {name} must be equal: {sizes[name]} != {size}")
+        found = {tensor.name: tensor.shape for tensor in self.outputs}
+        if skipping():  # A trial run would spoil the timing, so trust the model's names for its dimensions.
+            for name, shape in found.items():
+                if len(self._declared[name]) == len(shape):
+                    pairs = zip(shape, self._declared[name], strict=True)
+                    found[name] = tuple(sizes.get(label, -1) if size < 0 else size for size, label in pairs)
+        unknown = [name for name, shape in found.items() if -1 in shape and name not in self._data_dependent]
+        if unknown:
+            try:
+                results = self._trial(shapes, values, 0)
+            except Exception:  # Zeros may be no valid data, say as a divisor.
+                results = self._trial(shapes, values, 1)
+            found.update({name: results[name].shape for name in unknown})
+        return found
+
+    def _trial(self, shapes, values, filler):
+        arrays = {}
+        for tensor in self.inputs:
+            flat = np.full(
+                math.prod(shapes[tensor.name]), values.get(tensor.name, filler), numpy_type(tensor)
+            )
+            arrays[tensor.name] = flat.reshape(shapes[tensor.name])
+        return self.run(arrays)

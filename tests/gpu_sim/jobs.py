@@ -1,0 +1,87 @@
+"""Engine executions as stream work: the driver calls back when something waits for one."""
+
+import ctypes
+import itertools
+import sys
+
+import numpy as np
+
+from .compute import byte_count, numpy_type, read, skipping
+from .library import JobRunner, Tensor, driver
+
+POISON = 0xFF
+_numbers = itertools.count(1)
+_queued = {}  # A captured job stays here until its context is dropped; any other, until it has run.
+
+
+class Job:
+    """One execution, with its shapes and addresses frozen. It must not keep its context alive."""
+
+    def __init__(self, computation, shapes, addresses, values):
+        self.computation, self.shapes, self.addresses, self.values = computation, shapes, addresses, values
+        self.results = None  # Set where they had to be computed during the enqueue.
+        self.context_block, self.captured = None, False
+
+    def wait_for_inputs(self, stream):
+        buffers = self._buffers(self.computation.inputs)
+        return driver().simSynchronize(stream, buffers, len(buffers))
+
+    def enqueue(self, stream, context_block, captured):
+        """Return a CUresult."""
+        self.context_block, self.captured = context_block, captured
+        number = 0 if skipping() else next(_numbers)
+        if number:
+            _queued[number] = self
+        buffers = self._buffers(self.computation.inputs + self.computation.outputs)
+        driver().simSetJobRunner(_run)
+        return driver().simExecute(stream, context_block, number, buffers, len(buffers))
+
+    def compute(self):
+        arrays = {}
+        for tensor in self.computation.inputs:
+            name, dtype, shape = tensor.name, numpy_type(tensor), self.shapes[tensor.name]
+            if tensor.is_shape_input:
+                arrays[name] = np.array(self.values[name], dtype).reshape(shape)
+            else:
+                arrays[name] = read(self.addresses[name], dtype, shape)
+        return self.computation.run(arrays)
+
+    def run(self):
+        try:
+            results = self.results or self.compute()
+        except Exception as error:  # A GPU does not report bad data, such as an index out of range.
+            print(f"simulated GPU: the outputs are undefined: {error}", file=sys.stderr)
+            results = {}
+        for tensor in self.computation.outputs:
+            shape, result = self.shapes[tensor.name], results.get(tensor.name)
+            if result is not None and result.shape == shape:
+                ctypes.memmove(self.addresses[tensor.name], result.ctypes.data, result.nbytes)
+                continue
+            ctypes.memset(self.addresses[tensor.name], POISON, byte_count(tensor, shape))
+            if result is not None:
+                reason = f"{tensor.name} came out with shape {result.shape}, not {shape}"
+                driver().simViolation(b"engine_execution", reason.encode())
+
+    def _buffers(self, tensors):
+        buffers = [
+            Tensor(
+                t.name.encode(), self.addresses[t.name], byte_count(t, self.shapes[t.name]), not t.is_input
+            )
+            for t in tensors
+            if not t.is_shape_input
+        ]
+        return (Tensor * len(buffers))(*buffers)
+
+
+@JobRunner
+def _run(number):
+    if job := _queued.get(number):
+        if not job.captured:
+            del _queued[number]
+        job.run()
+
+
+def forget_jobs(context_block):
+    for number, job in _queued.copy().items():
+        if job.context_block == context_block:
+            _queued.pop(number, None)
