@@ -89,20 +89,34 @@ class RtxConfig(Config):
         return self._real.set_compute_capability(compute_capability, index)
 
 
-def _undeprecated(name):
-    def method(self, *arguments, **keywords):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            return getattr(self._real, name)(*arguments, **keywords)
+def _quietly(method, *arguments):
+    """RTX deprecates timing caches, which TensorRT does not."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return method(*arguments)
 
-    return method
+
+class TimingCache(Wrapper):
+    def serialize(self):
+        return _quietly(self._real.serialize)
 
 
 class ClassicConfig(Config):
     _hidden = ("num_compute_capabilities", "get_compute_capability", "set_compute_capability")
-    create_timing_cache = _undeprecated("create_timing_cache")
-    get_timing_cache = _undeprecated("get_timing_cache")
-    set_timing_cache = _undeprecated("set_timing_cache")
+    _timing_cache = None
+
+    def create_timing_cache(self, serialized_timing_cache):
+        real = _quietly(self._real.create_timing_cache, serialized_timing_cache)
+        return real and TimingCache(real)
+
+    def get_timing_cache(self):
+        return self._timing_cache
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        accepted = _quietly(self._real.set_timing_cache, cache._real, ignore_mismatch)
+        if accepted:
+            self._timing_cache = cache
+        return accepted
 
 
 def _load(content, path):

@@ -148,7 +148,8 @@ API(cuDevicePrimaryCtxRelease, int device) {
 static int push(Device *context) {
     if (context < devices || context >= devices + device_count || !context->retains)
         return violation(INVALID_CONTEXT, "the context is not retained");
-    if (depth == sizeof stack / sizeof *stack) return violation(INVALID_VALUE, "contexts are pushed and never popped");
+    if (depth == sizeof stack / sizeof *stack)
+        return violation(INVALID_VALUE, "contexts are pushed and never popped");
     stack[depth++] = context;
     ledger->live[CONTEXT_PUSHES]++;
     pthread_setspecific(thread_exit, stack);
@@ -194,7 +195,8 @@ void destroy(void *handle) {
 int check(const void *handle, Kind kind) {
     const Object *object = objects;
     while (object && object != handle) object = object->next;
-    if (!object || object->kind != kind) return violation(INVALID_HANDLE, "the handle is unknown or destroyed");
+    if (!object || object->kind != kind)
+        return violation(INVALID_HANDLE, "the handle is unknown or destroyed");
     if (object->device != current())
         return violation(INVALID_CONTEXT, "the handle belongs to device %d, but device %d is current",
                          object->device->ordinal, current()->ordinal);

@@ -21,7 +21,7 @@ int check_not_capturing(void) {
         Graph *graph = object->kind == STREAM ? ((Stream *)object)->capture : NULL;
         if (!graph || graph->mode == RELAXED) continue;
         if (graph->mode == GLOBAL || pthread_equal(graph->thread, pthread_self()))
-            return violation(spoil_capture(graph, CAPTURE_UNSUPPORTED), "not allowed during a stream capture");
+            return violation(spoil_capture(graph, CAPTURE_UNSUPPORTED), "not allowed during a capture");
     }
     return OK;
 }
@@ -99,7 +99,8 @@ API(cuGraphLaunch, Graph *executable, Stream *stream) {
     for (Work *work = executable->first; work; work = work->next)
         for (Use *use = work->uses; use < work->uses + work->use_count; use++)
             if (!use->block->object.live)
-                return violation(INVALID_VALUE, "the graph uses %s", use->start ? "freed memory" : "a dropped execution context");
+                return violation(INVALID_VALUE, "the graph uses %s",
+                                 use->start ? "freed memory" : "a dropped execution context");
     for (Work *work = executable->first; work; work = work->next) TRY(submit(stream, copy_of(work)));
     return OK;
 }

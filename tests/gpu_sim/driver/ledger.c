@@ -70,7 +70,8 @@ int violation(int code, const char *format, ...) {
 
 static void count_call(const char *name) {
     for (int i = 0; i < MAX_CALLS; i++) {
-        if (!ledger->calls[i].name[0]) snprintf(ledger->calls[i].name, sizeof ledger->calls[i].name, "%s", name);
+        if (!ledger->calls[i].name[0])
+            snprintf(ledger->calls[i].name, sizeof ledger->calls[i].name, "%s", name);
         if (!strcmp(ledger->calls[i].name, name)) {
             ledger->calls[i].count++;
             return;

@@ -99,7 +99,11 @@ API(cuMemHostAlloc, char **address, size_t size, unsigned flags) {
 
 API(cuMemAllocHost, char **address, size_t size) { return cuMemHostAlloc(address, size, 0); }
 API(cuMemFree, char *address) { ENTER(CONTEXT | RELEASES | BLOCKS); return release(address, DEVICE_MEMORY); }
-API(cuMemFreeHost, char *address) { ENTER(CONTEXT | RELEASES | BLOCKS); return release(address, PINNED_MEMORY); }
+
+API(cuMemFreeHost, char *address) {
+    ENTER(CONTEXT | RELEASES | BLOCKS);
+    return release(address, PINNED_MEMORY);
+}
 
 API(cuMemGetInfo, size_t *free_bytes, size_t *total) {
     ENTER(CONTEXT);
@@ -112,10 +116,12 @@ API(cuMemGetInfo, size_t *free_bytes, size_t *total) {
 int locate(Use *use, Kind kind, const char *what) {
     Block *block = use->block = block_at(use->start);
     if (!block || block->object.kind != kind)
-        return violation(INVALID_VALUE, "%s is not in live %s memory", what, kind == PINNED_MEMORY ? "pinned" : "device");
+        return violation(INVALID_VALUE, "%s is not in live %s memory", what,
+                         kind == PINNED_MEMORY ? "pinned" : "device");
     size_t room = block->base + block->size - use->start;
     if (use->size > room)
-        return violation(INVALID_VALUE, "%s is out of bounds: %zu bytes, with room for %zu", what, use->size, room);
+        return violation(INVALID_VALUE, "%s is out of bounds: %zu bytes, with room for %zu", what,
+                         use->size, room);
     return block->portable ? OK : check(block, kind);
 }
 
@@ -146,8 +152,15 @@ static int copy_now(char *to, char *from, size_t size, char *on_device) {
     return OK;
 }
 
-API(cuMemcpyHtoD, char *to, char *from, size_t size) { ENTER(CONTEXT | BLOCKS); return copy_now(to, from, size, to); }
-API(cuMemcpyDtoH, char *to, char *from, size_t size) { ENTER(CONTEXT | BLOCKS); return copy_now(to, from, size, from); }
+API(cuMemcpyHtoD, char *to, char *from, size_t size) {
+    ENTER(CONTEXT | BLOCKS);
+    return copy_now(to, from, size, to);
+}
+
+API(cuMemcpyDtoH, char *to, char *from, size_t size) {
+    ENTER(CONTEXT | BLOCKS);
+    return copy_now(to, from, size, from);
+}
 
 /* Takes device memory for an ENGINE, or for an EXECUTION_CONTEXT of `engine`. */
 EXPORT int simReserve(const char *name, Block **block, size_t size, Block *engine) {

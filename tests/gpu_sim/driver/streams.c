@@ -252,7 +252,12 @@ static int check_waitable(Event *event) {
     return event->capture ? violation(CAPTURED_EVENT, "the event was last recorded during a capture") : OK;
 }
 
-API(cuEventSynchronize, Event *event) { ENTER(CONTEXT); TRY(check_waitable(event)); return wait_for(event->point); }
+API(cuEventSynchronize, Event *event) {
+    ENTER(CONTEXT);
+    TRY(check_waitable(event));
+    return wait_for(event->point);
+}
+
 API(cuEventQuery, Event *event) { ENTER(CONTEXT); TRY(check_waitable(event)); return poll_for(event->point); }
 
 API(cuEventElapsedTime, float *milliseconds, Event *start, Event *end) {
