@@ -1,0 +1,91 @@
+"""The Python entry points."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.host import HostOptions
+from converters.isolation import Monitor
+from converters.pipeline import Conversion
+from converters.recipe import Recipe
+from engines.datatypes import Array, Tensors
+from engines.errors import InputError, TrtserveError
+from engines.loading import open_runner
+from engines.runner import Runner
+from engines.signature import Signature
+
+logger = logging.getLogger("trtserve")
+
+
+class Session:
+    """A loaded plan. Any thread may call `run`; calls take turns."""
+
+    def __init__(self, runner: Runner, signature: Signature) -> None:
+        self.signature = signature
+        self._runner: Runner | None = runner
+        self._lock = threading.Lock()
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> Tensors:
+        arrays = {name: self._as_array(name, value) for name, value in inputs.items()}
+        self.signature.check(arrays)
+        with self._lock:
+            if self._runner is None:
+                raise TrtserveError("the model is closed; call run inside the `with trtserve.load(plan)` block")
+            return self._runner.run(arrays)
+
+    def _as_array(self, name: str, value: ArrayLike) -> Array:
+        """An array keeps its type, and is refused if that is wrong. Plain numbers take the model's."""
+        array = np.asarray(value)
+        if (spec := self.signature.input_by_name.get(name)) is None:
+            return array
+        if spec.type.kind == "bytes" and array.dtype.kind in "SUTO":
+            texts = [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
+            return np.array(texts, object).reshape(array.shape)
+        if isinstance(value, np.ndarray | np.generic) or array.dtype.kind not in "biuf":
+            return array
+        converted = array.astype(spec.type.dtype)
+        if spec.type.kind != "float" and (converted != array).any():
+            raise InputError(f"input {name!r} holds values that are not {spec.datatype}")
+        return converted
+
+    def _close(self) -> None:
+        with self._lock:
+            self._runner = None
+
+
+def convert(path: str | os.PathLike[str], **options: Any) -> Conversion:
+    """Builds an ONNX model into the cache, or finds it there, and returns its plan.
+
+    Takes the build options, and `data_dir`, `backend`, `cache_size` and `build_timeout`.
+    """
+    from converters.reading import read_local
+
+    host = HostOptions.from_environment({n: options.pop(n) for n in HostOptions.model_fields if n in options})
+    recipe = Recipe.parse(options)
+    source = read_local(Path(path))
+    with host.converter(serving=False).convert(source, recipe, Monitor(log=logger.debug)) as conversion:
+        return conversion
+
+
+@contextmanager
+def load(plan: Conversion) -> Iterator[Session]:
+    """Loads a plan for the length of a `with` block. One that has left the cache is built again."""
+    if not isinstance(plan, Conversion):
+        raise TypeError("load takes the plan that trtserve.convert returns")
+    target, job = plan.converter.target, plan.job
+    if target.flavour is not None and plan.runs_on == "onnxruntime":
+        logger.warning("%s", target.describe())
+    monitor = Monitor(log=logger.debug)
+    with plan.converter.load(job.source, job.recipe, monitor, open_runner) as (conversion, runner):
+        session = Session(runner, conversion.signature)
+        try:
+            yield session
+        finally:
+            session._close()

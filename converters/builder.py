@@ -1,0 +1,214 @@
+"""Builds one serialized engine with TensorRT's builder."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from converters.errors import ConversionError
+from converters.parsing import Network, Refusal, RefusedError, plain
+from converters.recipe import Recipe
+from converters.target import Target
+from engines.cuda.adapters import shared_device
+from engines.datatypes import BY_TENSORRT_NAME
+from engines.files import write_atomically
+from engines.flavours import complaints
+from engines.signature import CORNERS, Signature
+from engines.sizes import format_size
+
+logger = logging.getLogger("trtserve")
+
+_SHORT_OF_MEMORY = re.compile(r"(?i)workspace|OutOfMemory|insufficient memory")
+_REQUESTED = re.compile(r"(?i)requested size (?:was|of) (\d+)")
+_BAD_PROFILE = re.compile(r"k(MIN|OPT|MAX) values")
+
+
+class Builder:
+    def __init__(self, target: Target, recipe: Recipe, timing_cache: Path | None = None) -> None:
+        assert target.flavour is not None
+        self._flavour, self._target, self._recipe = target.flavour, target, recipe
+        self._timing_cache = timing_cache if target.flavour.keeps_timing_cache else None
+
+    def build(
+        self, model: ModelProto, graph: Path, signature: Signature, progress: Callable[[float], None]
+    ) -> memoryview:
+        """`graph` is `model` on disk, beside its weights."""
+        with ExitStack() as stack:
+            if self._target.gpu and not self._target.is_portable:
+                stack.enter_context(stack.enter_context(shared_device(self._target.gpu.index)))
+            _check_edge_types(signature)
+            network = Network(self._flavour, graph)
+            if refusals := network.refusals or _edge_refusals(network, signature):
+                raise RefusedError(refusals)
+            config = self._configure(network, signature)
+            self._limit_workspace(network, config)
+            monitor = config.progress_monitor = _progress_monitor(network.trt, progress)
+            timing_cache = self._attach_timing_cache(config)
+            with complaints(any_thread=True) as messages:
+                engine = network.builder.build_serialized_network(network.definition, config)
+            del monitor
+            # A largest shape that cannot work only draws a warning, and an engine that fails in service.
+            if engine is None or any(map(_BAD_PROFILE.search, messages)):
+                raise self._explain(model, network, signature, list(messages))
+            self._save_timing_cache(config, timing_cache)
+            return memoryview(engine)
+
+    def _configure(self, network: Network, signature: Signature) -> Any:
+        trt, recipe = network.trt, self._recipe
+        config = network.builder.create_builder_config()
+        self._flavour.set_architecture(config, self._target.architecture)
+        if recipe.optimization_level is not None:
+            config.builder_optimization_level = recipe.optimization_level
+        for flag, wanted in ((trt.BuilderFlag.TF32, recipe.tf32), (trt.BuilderFlag.DEBUG, recipe.debug_builder)):
+            (config.set_flag if wanted else config.clear_flag)(flag)
+        profile = network.builder.create_optimization_profile()
+        for tensor in network.inputs():
+            spec = signature.input_by_name[tensor.name]
+            if -1 in tuple(tensor.shape):
+                profile.set_shape(spec.name, *(spec.shape_at(corner) for corner in CORNERS))
+            if tensor.is_shape_tensor and spec.values is not None:
+                profile.set_shape_input(spec.name, *([v.at(c) for v in spec.values] for c in CORNERS))
+        if config.add_optimization_profile(profile) < 0:
+            raise ConversionError("TensorRT refused the ranges of the inputs; check `shape`, `dim` and `values`")
+        return config
+
+    def _limit_workspace(self, network: Network, config: Any) -> None:
+        pool, workspace = network.trt.MemoryPoolType.WORKSPACE, self._recipe.workspace
+        config.set_memory_pool_limit(pool, workspace)
+        # An invalid limit is ignored, not refused.
+        if config.get_memory_pool_limit(pool) != workspace:
+            raise ConversionError(f"TensorRT refused a workspace of {format_size(workspace)}; choose another")
+        logger.info(
+            "building with workspace=%s optimization_level=%d tf32=%s debug_builder=%s",
+            format_size(config.get_memory_pool_limit(pool)),
+            config.builder_optimization_level,
+            config.get_flag(network.trt.BuilderFlag.TF32),
+            config.get_flag(network.trt.BuilderFlag.DEBUG),
+        )
+
+    def _attach_timing_cache(self, config: Any) -> Any:
+        if self._timing_cache is None:
+            return None
+        kept = b""
+        with suppress(FileNotFoundError):
+            kept = self._timing_cache.read_bytes()
+        for content in (kept, b""):
+            cache = config.create_timing_cache(content)
+            if cache is not None and config.set_timing_cache(cache, False):
+                logger.info("starting from a timing cache of %s", format_size(len(content)))
+                return cache
+        return None
+
+    def _save_timing_cache(self, config: Any, attached: Any) -> None:
+        if attached is not None and self._timing_cache is not None:
+            self._timing_cache.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._timing_cache, memoryview(config.get_timing_cache().serialize()))
+
+    def _explain(
+        self, model: ModelProto, network: Network, signature: Signature, messages: Sequence[str]
+    ) -> ConversionError:
+        text = "\n".join(messages)
+        if bad_profile := next(filter(_BAD_PROFILE.search, messages), None):
+            refusal = _blame(model, [bad_profile])
+            return ConversionError(
+                f"the model does not work across its input ranges, at {refusal}. Narrow them with "
+                "max_batch_size, `shape` or `dim`, or export the model without sizes baked in"
+            )
+        requested = max(map(int, _REQUESTED.findall(text)), default=0)
+        if 0 < requested <= self._recipe.workspace:
+            return ConversionError(
+                f"the builder ran out of memory, asking for {format_size(requested)}; free the GPU, or lower "
+                "max_batch_size or the largest shapes"
+            )
+        if _SHORT_OF_MEMORY.search(text) or self._builds_without_limit(network, signature, text):
+            need = f" (TensorRT asked for {format_size(requested)})" if requested else ""
+            return ConversionError(
+                f"the workspace of {format_size(self._recipe.workspace)} is too small for this model{need}; "
+                "raise `workspace`, or lower max_batch_size or the largest shapes"
+            )
+        return RefusedError([_blame(model, messages)])
+
+    def _builds_without_limit(self, network: Network, signature: Signature, text: str) -> bool:
+        """TensorRT uses the same words where it has no kernel, and where none fits in the workspace."""
+        if "Could not find any implementation" not in text:
+            return False
+        config = self._configure(network, signature)
+        return network.builder.build_serialized_network(network.definition, config) is not None
+
+
+def _check_edge_types(signature: Signature) -> None:
+    """TensorRT would take DOUBLE, and narrow it without a word."""
+    refusals = [
+        Refusal(f"the type of {spec.name!r}: it has no {spec.datatype}")
+        for spec in (*signature.inputs, *signature.outputs)
+        if spec.type.tensorrt_name is None
+    ]
+    if refusals:
+        raise RefusedError(refusals)
+
+
+def _edge_refusals(network: Network, signature: Signature) -> list[Refusal]:
+    refusals = []
+    for tensors, specs in (
+        (network.inputs(), signature.input_by_name),
+        (network.outputs(), signature.output_by_name),
+    ):
+        found = {tensor.name: BY_TENSORRT_NAME[tensor.dtype.name].name for tensor in tensors}
+        refusals += [
+            Refusal(f"to keep {name!r} as {spec.datatype}: it would become {found.get(name, 'nothing')}")
+            for name, spec in specs.items()
+            if found.get(name) != spec.datatype
+        ]
+    return refusals or [
+        Refusal(f"input {tensor.name!r}: it decides a shape, so give its range with the option `values`")
+        for tensor in network.inputs()
+        if tensor.is_shape_tensor and signature.input_by_name[tensor.name].values is None
+    ]
+
+
+def _blame(model: ModelProto, messages: Sequence[str]) -> Refusal:
+    """The builder names layers, and the parser names each layer after its node."""
+    for message in reversed(messages):
+        named = [
+            node
+            for node in model.graph.node
+            if node.name in message and re.search(rf"(?<![\w/.]){re.escape(node.name)}(?![^\W_])", message)
+        ]
+        if named:
+            node = max(named, key=lambda node: len(node.name))
+            return Refusal(plain(message), node.name, node.op_type)
+    return Refusal(f"the graph: {plain(messages[-1]) if messages else 'it gives no reason'}")
+
+
+def _progress_monitor(trt: Any, progress: Callable[[float], None]) -> Any:
+    class ProgressMonitor(trt.IProgressMonitor):  # type: ignore[misc]
+        """Phases nest, and each step of an outer phase spans a whole inner one."""
+
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self._phases: dict[str, tuple[int, int]] = {}
+            self._reported = 0.0
+
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            self._phases[name] = (0, max(steps, 1))
+
+        def phase_finish(self, name: str) -> None:
+            self._phases.pop(name, None)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            if name in self._phases:
+                self._phases[name] = (step + 1, self._phases[name][1])
+            fraction, span = 0.0, 1.0
+            for done, steps in list(self._phases.values()):
+                span /= steps
+                fraction += done * span
+            if fraction > self._reported + 0.01:
+                self._reported = fraction
+                progress(min(fraction, 1.0))
+            return True  # Anything else, an exception included, cancels the build.
+
+    return ProgressMonitor()

@@ -1,0 +1,69 @@
+"""The options that say where and with what this host builds. None of them belongs to a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import platformdirs
+from pydantic import AfterValidator, Field
+
+from converters.options import Options, Size, any_case
+from converters.pipeline import DEFAULT_BUILD_TIMEOUT_S, Converter
+from converters.target import Backend, choose_target
+from engines.cache import DEFAULT_CAPACITY_BYTES, EngineCache
+from engines.errors import TrtserveError
+from engines.files import write_atomically
+
+DATA_FORMAT = 1
+
+
+class _Format(msgspec.Struct):
+    version: int
+
+
+class StorageOptions(Options, frozen=True):
+    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=lambda: platformdirs.user_data_path("trtserve"),
+        description="Where models and engines are kept. Default: the user's data directory.",
+    )
+    cache_size: Size = Field(
+        DEFAULT_CAPACITY_BYTES,
+        ge=0,
+        description="Past this size, idle engines are evicted, least recently used first. Default 50GiB.",
+    )
+
+    def open_data_dir(self) -> Path:
+        """Creates it if need be, and refuses one that a later release has written."""
+        marker = self.data_dir / "format.json"
+        try:
+            self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not marker.exists():
+                write_atomically(marker, msgspec.json.encode(_Format(DATA_FORMAT)))
+            found = msgspec.json.decode(marker.read_bytes(), type=_Format).version
+        except (OSError, msgspec.DecodeError) as error:
+            raise TrtserveError(
+                f"cannot use the data directory {self.data_dir} ({error}); choose another with --data-dir"
+            ) from None
+        if found != DATA_FORMAT:
+            raise TrtserveError(
+                f"the data directory {self.data_dir} has format {found}, and this release reads format "
+                f"{DATA_FORMAT}; upgrade trtserve, or choose another with --data-dir"
+            )
+        return self.data_dir
+
+    def cache(self) -> EngineCache:
+        return EngineCache(self.open_data_dir() / "engines", self.cache_size)
+
+
+class HostOptions(StorageOptions, frozen=True):
+    backend: Annotated[Backend, any_case] = Field(
+        "auto", description="auto (the default), tensorrt, tensorrt-rtx or onnxruntime."
+    )
+    build_timeout: float = Field(
+        DEFAULT_BUILD_TIMEOUT_S, gt=0, description="Seconds after which a build is stopped. Default 3600."
+    )
+
+    def converter(self, *, serving: bool, device_index: int = 0) -> Converter:
+        cache = self.cache()
+        target = choose_target(self.backend, cache, device_index, serving=serving)
+        return Converter(cache, target, self.build_timeout)

@@ -1,0 +1,72 @@
+"""What a graph does with its inputs' values: indexing a table, or deciding a shape."""
+
+from collections import defaultdict
+
+from onnx import ModelProto
+
+from converters.graphs import READS_ONLY_SHAPE, attribute, constants, consumers
+
+_KEEPS_VALUES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
+_WIDE_INTEGERS = (6, 7)
+
+SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
+    "AffineGrid": (1,),
+    "BlackmanWindow": (0,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "DFT": (1, 2),
+    "Expand": (1,),
+    "HammingWindow": (0,),
+    "HannWindow": (0,),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1),
+    "OneHot": (1,),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+    "Slice": (1, 2, 3, 4),
+    "Split": (1,),
+    "Squeeze": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+    "Unsqueeze": (1,),
+    "Upsample": (1,),
+    **{f"Reduce{kind}": (1,) for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod")},
+    **{f"Reduce{kind}": (1,) for kind in ("Sum", "SumSquare")},
+}
+"""The operands whose values decide the shape of an operator's result."""
+
+
+def table_sizes(model: ModelProto) -> dict[str, int]:
+    """For each input that is used, unchanged, to index constant tables: the size of the smallest."""
+    tables, users = constants(model.graph), consumers(model.graph)
+    sizes: dict[str, int] = {}
+    for value in model.graph.input:
+        pending = [value.name]
+        while pending:
+            name = pending.pop()
+            for node in users[name]:
+                widens = node.op_type == "Cast" and attribute(node, "to") in _WIDE_INTEGERS
+                if node.op_type == "Gather" and node.input[1] == name and node.input[0] in tables:
+                    size = tables[node.input[0]].dims[attribute(node, "axis", 0)]  # type: ignore[call-overload]
+                    sizes[value.name] = min(size, sizes.get(value.name, size))
+                elif (widens or node.op_type in _KEEPS_VALUES) and node.input[0] == name:
+                    pending.append(node.output[0])
+    return sizes
+
+
+def shape_deciders(model: ModelProto) -> dict[str, set[str]]:
+    """The tensors whose values decide a shape, each with the operators whose results they shape."""
+    deciders = defaultdict[str, set[str]](set)
+    for node in reversed(model.graph.node):
+        for position in SHAPE_OPERANDS.get(node.op_type, ()):
+            if position < len(node.input) and node.input[position]:
+                deciders[node.input[position]].add(node.op_type)
+        shaped = set[str]().union(*(deciders.get(name, ()) for name in node.output))
+        if shaped and node.op_type not in READS_ONLY_SHAPE:
+            for name in filter(None, node.input):
+                deciders[name] |= shaped
+    return dict(deciders)

@@ -1,0 +1,73 @@
+"""Hands a graph to TensorRT's ONNX parser, and reports what it refuses."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from converters.errors import ConversionError
+from engines.flavours import Flavour
+
+_BOILERPLATE = re.compile(
+    r"\[\w+\.cpp::[^\]]*\] |\w+::\w+: |Error Code \d+: | In \w+ at /\S+?:\d+|Assertion failed: .*?(?:: |&& )"
+)
+
+
+def plain(message: str) -> str:
+    """TensorRT's words, without its source locations."""
+    return " ".join(_BOILERPLATE.sub("", message).split())[:500]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    node: str | None = None
+    operator: str | None = None
+
+    def __str__(self) -> str:
+        return f"node {self.node!r} ({self.operator}): {self.reason}" if self.node else self.reason
+
+
+class RefusedError(ConversionError):
+    """TensorRT does not take the graph, whatever its workspace."""
+
+    def __init__(self, refusals: Sequence[Refusal]) -> None:
+        super().__init__(refusals)
+        self.refusals = refusals
+
+    def __str__(self) -> str:
+        more = f"; and {len(self.refusals) - 10} more" if len(self.refusals) > 10 else ""
+        return (
+            f"TensorRT refuses {'; '.join(map(str, self.refusals[:10]))}{more}. Export the model without "
+            "that, or run it with --backend onnxruntime"
+        )
+
+
+class Network:
+    """A parsed graph. The parser owns the weights, so it must outlive the build."""
+
+    def __init__(self, flavour: Flavour, graph: Path) -> None:
+        self.trt, logger = flavour.load()
+        self.builder = self.trt.Builder(logger)
+        self.definition = flavour.create_network(self.builder)
+        self._parser = self.trt.OnnxParser(self.definition, logger)
+        self.refusals: list[Refusal] = []
+        if not self._parser.parse_from_file(str(graph)):
+            errors = map(self._parser.get_error, range(self._parser.num_errors))
+            self.refusals = list(map(_refusal, errors)) or [Refusal("the graph, and gives no reason")]
+
+    def inputs(self) -> list[Any]:
+        return list(map(self.definition.get_input, range(self.definition.num_inputs)))
+
+    def outputs(self) -> list[Any]:
+        return list(map(self.definition.get_output, range(self.definition.num_outputs)))
+
+
+def _refusal(error: Any) -> Refusal:
+    reason = plain(error.desc())
+    if reason == "false" or "plugin" in reason.lower():
+        reason = "it does not support this operator"
+    if error.node() < 0:
+        return Refusal(f"the graph: {reason}")
+    return Refusal(reason, error.node_name(), error.node_operator())

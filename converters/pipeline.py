@@ -1,0 +1,178 @@
+"""From a source to a checked plan, through the cache. The work itself happens in a build process."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from converters.errors import ConversionError
+from converters.isolation import Monitor, run_isolated
+from converters.job import Job, short_digest
+from converters.recipe import Recipe
+from converters.report import EngineReport, Verification, engine_report
+from converters.source import Source
+from converters.target import Target
+from engines.cache import EngineCache
+from engines.errors import PlanError
+from engines.files import write_atomically
+from engines.plan import Manifest, Plan, hold
+
+logger = logging.getLogger("trtserve")
+
+DEFAULT_BUILD_TIMEOUT_S = 3600.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Conversion(Plan):
+    """A plan, with how it was checked and what it takes to build it again."""
+
+    verification: Verification
+    cache_hit: bool
+    job: Job = field(repr=False)
+    converter: "Converter" = field(repr=False)
+
+    @property
+    def engine(self) -> EngineReport:
+        return engine_report(self.manifest, cache_hit=self.cache_hit)
+
+
+class Converter:
+    """Thread-safe. Builds take turns, since two on one GPU would spoil each other's timings."""
+
+    def __init__(self, cache: EngineCache, target: Target, timeout_s: float = DEFAULT_BUILD_TIMEOUT_S) -> None:
+        self.cache, self.target, self._timeout_s = cache, target, timeout_s
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def convert(
+        self, source: Source, recipe: Recipe, monitor: Monitor, unloadable: Manifest | None = None
+    ) -> Iterator[Conversion]:
+        """Nothing evicts the plan until the block ends. A cached plan equal to `unloadable` is replaced."""
+        timing_cache = self.cache.tuning_file(f"timing-{short_digest(self.target.key_parts())}")
+        job = Job(source, recipe, self.target, timing_cache)
+        with ExitStack() as lease:
+            with self.cache.building(job.key, monitor.check):
+                conversion = self._reuse(job, monitor, lease, unloadable) or self._build(job, monitor, lease)
+            if not conversion.cache_hit:
+                self.cache.prune(self.cache.capacity_bytes)
+            monitor.log(f"INFO {_verdict(conversion.verification)}")
+            yield conversion
+
+    @contextmanager
+    def load(
+        self, source: Source, recipe: Recipe, monitor: Monitor, opener: Callable[[Plan], AbstractContextManager[T]]
+    ) -> Iterator[tuple[Conversion, T]]:
+        """Converts and opens a plan. A cached one that the runtime refuses is built again, once."""
+        unloadable = None
+        while True:
+            with self.convert(source, recipe, monitor, unloadable) as conversion, ExitStack() as stack:
+                try:
+                    opened = stack.enter_context(opener(conversion))
+                except PlanError as error:
+                    if unloadable or not conversion.cache_hit:
+                        raise
+                    _warn(monitor, f"the cached plan {conversion.key} does not load, so it is rebuilt: {error}")
+                    unloadable = conversion.manifest
+                    continue
+                yield conversion, opened
+                return
+
+    def _reuse(self, job: Job, monitor: Monitor, lease: ExitStack, unloadable: Manifest | None) -> Conversion | None:
+        directory = self.cache.path(job.key)
+        if not directory.exists():
+            monitor.log(f"INFO cache miss: {self._miss_reason(job)}")
+            return None
+        try:
+            with ExitStack() as held:
+                manifest = held.enter_context(hold(directory))
+                if manifest.key == job.key and manifest != unloadable:
+                    monitor.log(f"INFO cache hit: {job.key}")
+                    plan = Plan(directory, manifest, self.target.runs_on)
+                    verification = _judge(job, self._stored_check(job) or self._check(job, plan, monitor))
+                    lease.push(held.pop_all())
+                    return Conversion(directory, manifest, plan.runs_on, verification, True, job, self)
+        except PlanError as error:
+            _warn(monitor, f"the cached plan {job.key} is damaged, so it is rebuilt: {error}")
+        self.cache.discard(job.key)
+        return None
+
+    def _build(self, job: Job, monitor: Monitor, lease: ExitStack) -> Conversion:
+        with self.cache.staging() as staged:
+            found = self._run("build", (job, staged), monitor)
+            verification = _judge(job, found)
+            _store_check(staged, job, found)
+            self.cache.publish(staged, job.key)
+        directory = self.cache.path(job.key)
+        manifest = lease.enter_context(hold(directory))
+        monitor.log(f"INFO built {job.key} with {manifest.builder} in {manifest.build_seconds:g} s")
+        return Conversion(directory, manifest, self.target.runs_on, verification, False, job, self)
+
+    def _stored_check(self, job: Job) -> Verification | None:
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode(_check_path(self.cache.path(job.key), job).read_bytes(), type=Verification)
+        return None
+
+    def _check(self, job: Job, plan: Plan, monitor: Monitor) -> Verification:
+        with self.cache.staging() as scratch:
+            found = self._run("check", (job, plan, scratch), monitor)
+        _store_check(plan.directory, job, found)
+        return found
+
+    def _run(self, step: str, arguments: tuple[Any, ...], monitor: Monitor) -> Verification:
+        while not self._turn.acquire(timeout=0.05):
+            monitor.check()
+        try:
+            found: Verification = run_isolated(f"converters.build:{step}", arguments, monitor, self._timeout_s)
+        finally:
+            self._turn.release()
+        return found
+
+    def _miss_reason(self, job: Job) -> str:
+        wanted = job.key_parts
+        differences = [
+            [f"{name} ({parts.get(name)}, now {value})" for name, value in wanted.items() if parts.get(name) != value]
+            for entry in self.cache.entries()
+            if entry.manifest and (parts := entry.manifest.key_parts).get("model") == wanted["model"]
+        ]
+        if not differences:
+            return "no plan is cached for this graph and these weights"
+        return f"the nearest plan for this model differs in {', '.join(min(differences, key=len))}"
+
+
+def _check_path(directory: Path, job: Job) -> Path:
+    return directory / "checks" / f"{job.check_name}.json"
+
+
+def _store_check(directory: Path, job: Job, found: Verification) -> None:
+    path = _check_path(directory, job)
+    path.parent.mkdir(exist_ok=True)
+    write_atomically(path, msgspec.json.encode(found))
+
+
+def _judge(job: Job, found: Verification) -> Verification:
+    verification = found.judged(job.recipe.allowed_error)
+    if verification.passed is False:
+        raise ConversionError(
+            f"verification failed: {verification.reason}. Try tf32=false, or raise `tolerance` if that is "
+            "close enough"
+        )
+    return verification
+
+
+def _verdict(verification: Verification) -> str:
+    if verification.passed is None:
+        return f"not verified: {verification.reason}"
+    what = "the engine" if verification.engine_executed else "the prepared graph (no engine was run)"
+    return f"verified {what} against the original; the largest relative error is {verification.max_error:.2g}"
+
+
+def _warn(monitor: Monitor, message: str) -> None:
+    logger.warning("%s", message)
+    monitor.log(f"WARNING {message}")

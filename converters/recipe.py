@@ -1,0 +1,87 @@
+"""The build options. Flags, form fields and the cache key all derive from this one declaration."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from converters.options import Flag, Options, Size, any_case, parse_ranges, split_assignment
+from engines.signature import CORNERS, Range
+
+DEFAULT_MAX_BATCH_SIZE = 64
+DEFAULT_TOLERANCE = 0.005
+
+_EXAMPLES = {"shape": "ids=1x1:8x128:32x512", "dim": "sequence_length=1:128:512", "values": "size=1x1:8x8:64x64"}
+_LEAVE_THE_ENGINE_ALONE = {"tolerance", "verbosity"}
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{name}={text}" for name, text in value.items()]
+    return [value] if isinstance(value, str) else value
+
+
+Repeatable = Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(max_length=4096)]
+
+
+class Recipe(Options, frozen=True):
+    max_batch_size: int | None = Field(
+        None,
+        ge=1,
+        le=1 << 20,
+        description="Most rows in one request and in one batch. Default 64, or what `shape` or `dim` gives.",
+    )
+    workspace: Size = Field(
+        4 << 30, ge=1, le=1 << 50, description="TensorRT's limit on scratch memory, like 512MiB. Default 4GiB."
+    )
+    shape: Repeatable = Field((), description="An input's shape: NAME=1x3x224x224, or NAME=MIN:OPT:MAX.")
+    dim: Repeatable = Field((), description="A named dimension's range in every input: NAME=MIN:OPT:MAX.")
+    values: Repeatable = Field(
+        (), description="The values of an input that holds a shape: NAME=4x4, or NAME=MIN:OPT:MAX."
+    )
+    tolerance: float | None = Field(
+        None, ge=0, description="Largest relative L2 error per output that verification accepts. Default 0.005."
+    )
+    optimization_level: int | None = Field(
+        None, ge=0, le=5, description="0 builds fastest, 5 searches longest for fast kernels. Default 3."
+    )
+    tf32: Flag = Field(True, description="Let FP32 matrix products round to TF32. On by default.")
+    debug_builder: Flag = Field(False, description="Build with TensorRT's DEBUG flag, which is slow.")
+    verbosity: Annotated[Literal["error", "warning", "info", "verbose"], any_case] = Field(
+        "warning", description="How much of TensorRT's log is kept: error, warning, info or verbose."
+    )
+
+    @field_validator("shape", "dim", "values")
+    @classmethod
+    def _in_one_spelling(cls, given: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        """So that the same ranges, however they were typed, make the same key."""
+        return tuple(
+            f"{name}={':'.join('x'.join(str(r.at(corner)) for r in ranges) for corner in CORNERS)}"
+            for name, ranges in sorted(_read(str(info.field_name), given).items())
+        )
+
+    def ranges(self, option: Literal["shape", "dim", "values"]) -> dict[str, tuple[Range, ...]]:
+        return _read(option, getattr(self, option))
+
+    @property
+    def allowed_error(self) -> float:
+        return DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
+
+    def key_parts(self) -> dict[str, str]:
+        """Every choice that changes the engine."""
+        parts = self.model_dump(exclude=_LEAVE_THE_ENGINE_ALONE)
+        if not self.shape and not self.dim:
+            parts["max_batch_size"] = self.max_batch_size or DEFAULT_MAX_BATCH_SIZE
+        return {name: repr(value) for name, value in parts.items()}
+
+
+def _read(option: str, given: Iterable[str]) -> dict[str, tuple[Range, ...]]:
+    found: dict[str, tuple[Range, ...]] = {}
+    for text in given:
+        name, value = split_assignment(text, _EXAMPLES[option])
+        ranges = parse_ranges(value, _EXAMPLES[option], signed=option == "values")
+        if option == "dim" and len(ranges) != 1:
+            raise ValueError(f"{text[:80]!r} is a shape; one dimension is written like {_EXAMPLES[option]}")
+        if found.setdefault(name, ranges) != ranges:
+            raise ValueError(f"{name[:80]!r} is given twice; keep one")
+    return found

@@ -1,0 +1,101 @@
+"""What a conversion tells its user: the `engine` and `verification` parts of a status."""
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from engines.plan import Manifest
+from engines.signature import CORNERS
+
+
+class OutputError(Struct, frozen=True):
+    relative_l2: float = 0.0
+    max_abs: float = 0.0
+    cosine: float = 1.0
+    new_nans: int = 0
+    fault: str | None = None
+    """A difference that no tolerance excuses."""
+
+    def within(self, tolerance: float) -> bool:
+        return self.fault is None and self.relative_l2 <= tolerance
+
+    def worse(self, other: "OutputError") -> "OutputError":
+        return OutputError(
+            max(self.relative_l2, other.relative_l2),
+            max(self.max_abs, other.max_abs),
+            min(self.cosine, other.cosine),
+            max(self.new_nans, other.new_nans),
+            self.fault or other.fault,
+        )
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    passed: bool | None = None
+    reason: str | None = None
+    """Why it failed, or why nothing could be compared."""
+    engine_executed: bool = False
+    samples: Literal["generated"] = "generated"
+    max_error: float | None = None
+    tolerance: float | None = None
+    outputs: dict[str, OutputError] = {}
+    shapes: list[dict[str, list[int]]] = []
+    """The inputs' shapes in each comparison."""
+
+    def judged(self, tolerance: float) -> "Verification":
+        """The errors belong to the plan. The verdict belongs to whoever set the tolerance."""
+        if not self.outputs:
+            return structs.replace(self, tolerance=tolerance)
+        reason = None
+        for name, error in self.outputs.items():
+            if not error.within(tolerance):
+                detail = error.fault or f"its relative error is {error.relative_l2:.3g}, above {tolerance:g}"
+                reason = f"output {name!r} differs from the original model's: {detail}"
+        max_error = max(error.relative_l2 for error in self.outputs.values())
+        return structs.replace(self, passed=not reason, reason=reason, max_error=max_error, tolerance=tolerance)
+
+
+class SegmentReport(Struct, frozen=True):
+    backend: str
+    nodes: int
+
+
+class EngineReport(Struct, frozen=True, kw_only=True):
+    key: str
+    builder: str
+    target: str
+    cache_hit: bool
+    max_batch_size: int
+    workspace_bytes: int
+    precision: str
+    batching: bool
+    batching_reason: str | None
+    size_bytes: int
+    build_seconds: float
+    segments: list[SegmentReport]
+    ranges: dict[str, dict[str, list[int]]]
+    notes: list[str]
+
+
+def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
+    signature = manifest.signature
+    ranges = {}
+    for spec in signature.inputs:
+        ranges[spec.name] = {corner: list(spec.shape_at(corner)) for corner in CORNERS}
+        if spec.values is not None:
+            ranges[spec.name] |= {f"{corner}_values": [v.at(corner) for v in spec.values] for corner in CORNERS}
+    return EngineReport(
+        key=manifest.key,
+        builder=manifest.builder,
+        target=manifest.target,
+        cache_hit=cache_hit,
+        max_batch_size=signature.max_batch_size,
+        workspace_bytes=manifest.workspace_bytes,
+        precision=manifest.precision,
+        batching=signature.batching,
+        batching_reason=signature.unbatched_reason,
+        size_bytes=manifest.size_bytes,
+        build_seconds=manifest.build_seconds,
+        segments=[SegmentReport(segment.backend, segment.nodes) for segment in manifest.segments],
+        ranges=ranges,
+        notes=list(manifest.notes),
+    )

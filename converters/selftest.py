@@ -1,0 +1,23 @@
+"""Shows that a target works, by taking a small model through a whole build."""
+
+import tempfile
+from pathlib import Path
+
+from converters.build import build
+from converters.errors import ConversionError
+from converters.example import write_example
+from converters.job import Job
+from converters.reading import read_local
+from converters.recipe import Recipe
+from converters.target import Target
+
+
+def run(target: Target) -> None:
+    recipe = Recipe.parse({"max_batch_size": 4, "workspace": "256MiB"})
+    with tempfile.TemporaryDirectory() as name:
+        home = Path(name)
+        (home / "plan").mkdir()
+        job = Job(read_local(write_example(home / "example.onnx")), recipe, target, home / "timing")
+        verification = build(job, home / "plan").judged(recipe.allowed_error)
+    if not verification.passed:
+        raise ConversionError(f"a tiny engine gave a wrong answer: {verification.reason}")

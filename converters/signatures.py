@@ -1,0 +1,58 @@
+"""Works out a model's signature from its graph and from running it."""
+
+from collections.abc import Sequence
+
+from onnx import ModelProto, ValueInfoProto
+
+from converters.batching import unbatched_reason
+from converters.errors import ConversionError
+from converters.graphs import SIZED_BY_DATA, all_nodes, declared_shape, infer_types
+from converters.input_roles import shape_deciders
+from converters.layout import read_layout, tensor_type
+from converters.ranges import find_ranges
+from converters.recipe import Recipe
+from converters.reference import Reference
+from engines.datatypes import Shape
+from engines.signature import OutputSpec, Signature
+
+
+def derive_signature(model: ModelProto, recipe: Recipe, reference: Reference) -> tuple[Signature, list[str]]:
+    layout = read_layout(model, recipe)
+    types = infer_types(model)
+    outputs = [types[name] for name in dict.fromkeys(value.name for value in model.graph.output)]
+    for value in outputs:
+        tensor_type(value, "output")
+    ranges, notes = find_ranges(model, layout, reference)
+    inputs = layout.specs(ranges)
+
+    trials = [trial for corner in ("min", "opt") if (trial := reference.attempt(inputs, corner))]
+    varies = (
+        any(r.min != r.max for r in ranges.values())
+        or any(node.op_type in {*SIZED_BY_DATA, "If", "Loop"} for node in all_nodes(model))
+        or not shape_deciders(model).keys().isdisjoint(spec.name for spec in inputs)
+    )
+    specs = tuple(
+        _output_spec(value, [trial.outputs[value.name].shape for trial in trials], varies=varies)
+        for value in outputs
+    )
+    batch = [ranges[name] for name, variable in layout.variables.items() if variable.role == "batch"]
+    leading = batch or [spec.dims[0] for spec in inputs if spec.dims][:1]
+    max_batch_size = max((r.max for r in leading), default=1)
+    return Signature(inputs, specs, max_batch_size, unbatched_reason(inputs, reference, model)), notes
+
+
+def _output_spec(value: ValueInfoProto, seen: Sequence[Shape], *, varies: bool) -> OutputSpec:
+    """Exporters often declare the sizes that they traced with, so what was seen outranks what is declared."""
+    declared = declared_shape(value)
+    if seen and not varies:
+        shape = seen[0]
+    elif seen and (declared is None or len(declared) != len(seen[0])):
+        shape = (-1,) * len(seen[0])
+    elif declared is None:
+        raise ConversionError(f"the rank of output {value.name!r} is unknown; declare its shape in the model")
+    else:
+        shape = tuple(
+            size if isinstance(size, int) and all(s[axis : axis + 1] == (size,) for s in seen) else -1
+            for axis, size in enumerate(declared)
+        )
+    return OutputSpec(value.name, tensor_type(value, "output").name, shape)

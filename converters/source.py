@@ -1,0 +1,71 @@
+"""A model's files, named by their content."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.files import file_digest
+
+_ENGINE = "a TensorRT engine"
+_EXPORT = "export the model to ONNX"
+_LOOKALIKES = (
+    (rb"\Z", "empty", "check that the export or the download finished"),
+    (
+        rb"version https://git-lfs",
+        "a Git LFS pointer",
+        "run `git lfs pull` to fetch the file that it stands for",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
+        "an HTML page",
+        "download the raw file, not the page that shows it",
+    ),
+    (
+        rb"PK\x03\x04|\x80[\x02-\x05]",
+        "a PyTorch checkpoint, or another zip or pickle file",
+        "export the model with torch.onnx.export, or unpack the archive",
+    ),
+    (
+        rb"[fpv]trt",
+        _ENGINE,
+        "give the ONNX model that it was built from. An engine is executable code, so only the operator "
+        "can load one, with `trtserve serve FILE`",
+    ),
+    (rb'(?s).{4}\0{4}\{"', "a safetensors file", "export the model with optimum or torch.onnx.export"),
+    (rb"\x89HDF", "a Keras or HDF5 file", _EXPORT),
+    (rb"(?s).{4}TFL3", "a TensorFlow Lite model", _EXPORT),
+    (rb"(?s).{4}ORTM", "a model in ONNX Runtime's own format", "give the ONNX model that it was made from"),
+    (rb"GGUF", "a GGUF file", _EXPORT),
+    (rb"\x1f\x8b", "a gzip archive", "unpack it"),
+    (rb'(\xef\xbb\xbf)?\s*\{\s*"', "JSON", "give the .onnx file"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """The file's name as its owner knows it."""
+    graph: Path
+    weights: Mapping[str, Path]
+    """By the location that the graph gives."""
+    digest: str
+    is_engine: bool = False
+    """A prebuilt engine that the operator named. Never true of an upload."""
+
+
+def content_digest(graph: Path, weights: Mapping[str, Path]) -> str:
+    parts = [file_digest(graph), *(file_digest(weights[location]) for location in sorted(weights))]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def lookalike(path: Path) -> tuple[str, str] | None:
+    """What the file is and what to do about it, if it is one of the things people mistake for a model."""
+    with path.open("rb") as file:
+        head = file.read(512)
+    return next(((what, fix) for pattern, what, fix in _LOOKALIKES if re.match(pattern, head)), None)
+
+
+def is_engine(path: Path) -> bool:
+    return path.is_file() and (lookalike(path) or ("",))[0] == _ENGINE

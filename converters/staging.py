@@ -1,0 +1,106 @@
+"""Copies a model into a build's own folder, as a light graph and one file of weights.
+
+Every later step then copies and edits the graph freely, whatever the model's size, and neither TensorRT
+nor ONNX Runtime ever follows a path that the model chose.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import ModelProto, TensorProto
+
+from converters.errors import ConversionError
+from converters.graphs import all_tensors, nested_nodes, sort_nodes, weight_names
+from converters.reading import external_fields, load_graph
+from converters.source import Source, content_digest, lookalike
+from engines.datatypes import BY_ONNX_CODE
+
+_WEIGHTS = "weights.bin"
+_INLINE_BYTES = 4096
+_ALIGNMENT = 64
+_CHUNK_BYTES = 8 << 20
+
+
+def stage(source: Source, directory: Path) -> ModelProto:
+    model = load_graph(source.graph, source.name)
+    with (directory / _WEIGHTS).open("wb") as weights:
+        for tensor in all_tensors(model):
+            if fields := external_fields(tensor):
+                chunks = _read_external(tensor, fields, source.weights[fields["location"]])
+                if _size_bytes(tensor) > _INLINE_BYTES:
+                    _move_out(tensor, chunks, weights)
+                else:
+                    tensor.raw_data = b"".join(chunks)
+                    tensor.ClearField("external_data")
+                    tensor.ClearField("data_location")
+        for tensor in model.graph.initializer:
+            if len(raw := tensor.raw_data) > _INLINE_BYTES:
+                _move_out(tensor, iter([raw]), weights)
+    if content_digest(source.graph, source.weights) != source.digest:
+        raise ConversionError(f"{source.name!r} has changed since it was first read; convert or upload it again")
+    # A fresh copy, since protobuf keeps the memory of cleared fields.
+    model = ModelProto.FromString(model.SerializeToString())
+    _normalise(model)
+    return model
+
+
+def save_graph(model: ModelProto, path: Path) -> Path:
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def files_used(model: ModelProto) -> set[str]:
+    return {fields["location"] for fields in map(external_fields, all_tensors(model)) if fields}
+
+
+def _normalise(model: ModelProto) -> None:
+    graph = model.graph
+    weights = weight_names(graph)
+    inputs = [value for value in graph.input if value.name not in weights]
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input.
+    # TensorRT's messages point at nodes by name.
+    names = Counter(node.name for node in nested_nodes(graph.node))
+    for index, node in enumerate(nested_nodes(graph.node)):
+        if not node.name or names[node.name] > 1:
+            node.name = f"{node.name or node.op_type}_{index}"
+            while node.name in names:
+                node.name += "_"
+    sort_nodes(graph)
+
+
+def _size_bytes(tensor: TensorProto) -> int:
+    if tensor.data_type not in BY_ONNX_CODE or min(tensor.dims, default=0) < 0:
+        raise ConversionError(f"the weight {tensor.name!r} has no usable type or shape; export the model again")
+    return BY_ONNX_CODE[tensor.data_type].size_bytes(math.prod(tensor.dims))
+
+
+def _read_external(tensor: TensorProto, fields: dict[str, str], path: Path) -> Iterator[bytes]:
+    offset, left = fields.get("offset", "0"), _size_bytes(tensor)
+    if not offset.isdecimal() or int(offset) + left > path.stat().st_size:
+        what, fix = lookalike(path) or ("too short", "use the file that was saved with this model, whole")
+        raise ConversionError(
+            f"the weight file {fields['location']!r} is {what}: {tensor.name!r} needs {left} bytes at "
+            f"offset {offset}. To fix this, {fix}"
+        )
+    with path.open("rb") as file:
+        file.seek(int(offset))
+        while left and (chunk := file.read(min(left, _CHUNK_BYTES))):
+            left -= len(chunk)
+            yield chunk
+
+
+def _move_out(tensor: TensorProto, chunks: Iterator[bytes], weights: BinaryIO) -> None:
+    weights.write(bytes(-weights.tell() % _ALIGNMENT))
+    offset = weights.tell()
+    weights.writelines(chunks)
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    fields = {"location": Path(weights.name).name, "offset": offset, "length": weights.tell() - offset}
+    for key, value in fields.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,126 @@
+"""What to build for, and what runs it, given the back end that was asked for and the host's GPUs."""
+
+import hashlib
+import importlib.util
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal, TypeAlias
+
+from converters.isolation import Monitor, run_isolated
+from engines.cache import EngineCache
+from engines.cuda.adapters import adapter_name
+from engines.cuda.discovery import Gpu, find_gpus
+from engines.errors import BackendError, TrtserveError
+from engines.flavours import FLAVOURS, PORTABLE_CAPABILITIES, TENSORRT_RTX, Flavour
+from engines.plan import RunsOn
+
+Backend: TypeAlias = Literal["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"]
+
+_SELF_TEST_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Target:
+    flavour: Flavour | None
+    """None builds no TensorRT engine."""
+    runs_on: RunsOn
+    gpu: Gpu | None = None
+    architecture: str = "portable"
+
+    @property
+    def builder(self) -> str:
+        if self.flavour is None:
+            return f"onnxruntime {metadata.version('onnxruntime')}"
+        return f"{self.flavour.name} {self.flavour.version()}"
+
+    @property
+    def is_portable(self) -> bool:
+        return self.flavour == TENSORRT_RTX and self.architecture == "portable"
+
+    @property
+    def hardware(self) -> str:
+        """What the plan is tied to."""
+        if self.flavour is None:
+            return "cpu"
+        return self.gpu.kind if self.gpu and self.architecture == "current" else self.architecture
+
+    def key_parts(self) -> dict[str, str]:
+        system = f"{platform.system()} {platform.machine()}"
+        return {"builder": self.builder, "target": self.hardware, "platform": system}
+
+    def describe(self) -> str:
+        if self.gpu:
+            return f"{self.builder} on GPU {self.gpu.index}, {self.gpu.kind}, through {adapter_name()}"
+        if self.flavour is None:
+            return f"no GPU is in use: {self.builder} runs models on the CPU, and no TensorRT engine is built"
+        return (
+            f"no GPU is in use: {self.builder} builds and caches each engine, and ONNX Runtime runs the "
+            "model on the CPU in its place"
+        )
+
+
+def is_installed(flavour: Flavour) -> bool:
+    return importlib.util.find_spec(flavour.module_name) is not None
+
+
+def choose_target(backend: Backend, cache: EngineCache, device_index: int = 0, *, serving: bool) -> Target:
+    if backend == "onnxruntime":
+        return Target(None, "onnxruntime")
+    gpus = find_gpus()
+    if not gpus:
+        return _without_gpu(backend, serving=serving)
+    if device_index >= len(gpus):
+        raise BackendError(f"there is no GPU {device_index}; choose from 0 to {len(gpus) - 1} with --devices")
+    faults = []
+    for flavour in FLAVOURS.values() if backend == "auto" else [FLAVOURS[backend]]:
+        if not is_installed(flavour):
+            faults.append(f"{flavour.name} is not installed (`{flavour.install}`)")
+            continue
+        for target in candidates(flavour, gpus[device_index]):
+            try:
+                _prove(target, cache)
+            except TrtserveError as error:
+                faults.append(f"{flavour.name}, for the target {target.architecture}, failed: {error}")
+            else:
+                return target
+    raise BackendError(
+        f"nothing installed can use the {gpus[device_index].kind}: {'; '.join(faults)}. "
+        "To run on the CPU, pass --backend onnxruntime"
+    )
+
+
+def candidates(flavour: Flavour, gpu: Gpu) -> Iterator[Target]:
+    """A portable engine where it fits, so that hosts with and without a GPU share one."""
+    architectures = ["current"]
+    if flavour.is_rtx:
+        architectures = ["portable"] if gpu.capability in PORTABLE_CAPABILITIES else ["current", "portable", "sm80"]
+    return (Target(flavour, flavour.name, gpu, architecture) for architecture in architectures)
+
+
+def self_test(target: Target) -> None:
+    """Builds a tiny engine, runs it and checks the answer, in a process that is free to crash."""
+    run_isolated("converters.selftest:run", (target,), Monitor(), _SELF_TEST_TIMEOUT_S)
+
+
+def _prove(target: Target, cache: EngineCache) -> None:
+    """Success is remembered until the library, the driver or the GPU changes."""
+    identity = repr((target.builder, target.gpu, target.architecture, adapter_name()))
+    proof = cache.tuning_file(f"works-{hashlib.sha256(identity.encode()).hexdigest()[:32]}")
+    if not proof.exists():
+        self_test(target)
+        proof.parent.mkdir(parents=True, exist_ok=True)
+        proof.touch()
+
+
+def _without_gpu(backend: Backend, *, serving: bool) -> Target:
+    if backend == "auto":
+        return Target(TENSORRT_RTX if is_installed(TENSORRT_RTX) else None, "onnxruntime")
+    if backend == "tensorrt-rtx" and not serving:
+        TENSORRT_RTX.version()
+        return Target(TENSORRT_RTX, "tensorrt-rtx")
+    raise BackendError(
+        f"the back end {backend} needs an NVIDIA GPU, and none was found. In Docker, pass `--gpus all`. "
+        "To run on the CPU, pass --backend auto or --backend onnxruntime"
+    )

@@ -1,0 +1,106 @@
+"""Plans on disk by key. Anything here can be rebuilt, so the folder may be deleted at any time."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.errors import PlanError
+from engines.files import Scratch, locked, publish_directory, try_lock
+from engines.plan import MANIFEST, Manifest, read_manifest
+
+DEFAULT_CAPACITY_BYTES = 50 << 30
+
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    disk_bytes: int
+    last_used: float
+    in_use: bool
+    manifest: Manifest | None
+    """None where it is damaged."""
+
+
+class EngineCache:
+    def __init__(self, root: Path, capacity_bytes: int = DEFAULT_CAPACITY_BYTES) -> None:
+        self.root = root
+        self.capacity_bytes = capacity_bytes
+        self._scratch = Scratch(root / ".scratch")
+
+    def path(self, key: str) -> Path:
+        return self.root / key
+
+    def tuning_file(self, name: str) -> Path:
+        """Where a runtime keeps what it has learnt about a GPU, to be faster the next time."""
+        return self.root / ".tuning" / name
+
+    def building(self, key: str, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
+        """The lock under which an entry is built, replaced or first leased."""
+        return locked(self._lock_path(key), while_waiting)
+
+    def staging(self) -> AbstractContextManager[Path]:
+        return self._scratch.directory()
+
+    def publish(self, staged: Path, key: str) -> None:
+        publish_directory(staged, self.path(key))
+
+    def discard(self, key: str) -> None:
+        """Removes an entry even if it is in use: runners have read what they need. Hold its lock."""
+        self._scratch.discard(self.path(key))
+
+    def entries(self) -> list[Entry]:
+        """Least recently used first."""
+        found = []
+        for directory in self.root.glob("*/"):
+            if _KEY.fullmatch(directory.name):
+                with suppress(FileNotFoundError):
+                    found.append(self._describe(directory))
+        return sorted(found, key=lambda entry: entry.last_used)
+
+    def remove(self, key: str) -> bool:
+        """False if some process is using the entry. Raises KeyError if there is none."""
+        if not _KEY.fullmatch(key) or not self.path(key).is_dir():
+            raise KeyError(key)
+
+        def give_up() -> None:
+            raise BlockingIOError
+
+        try:
+            with self.building(key, give_up), (self.path(key) / MANIFEST).open("ab") as lease:
+                if not try_lock(lease.fileno()):
+                    return False
+                self.discard(key)
+        except BlockingIOError:
+            return False
+        except FileNotFoundError:
+            raise KeyError(key) from None
+        return True
+
+    def prune(self, capacity_bytes: int) -> list[Entry]:
+        """Evicts idle entries, least recently used first, until the rest fit. Returns those evicted."""
+        entries = self.entries()
+        excess = sum(entry.disk_bytes for entry in entries) - capacity_bytes
+        evicted = []
+        for entry in entries:
+            with suppress(KeyError):
+                if excess > 0 and self.remove(entry.key):
+                    excess -= entry.disk_bytes
+                    evicted.append(entry)
+        return evicted
+
+    def _lock_path(self, key: str) -> Path:
+        return self.root / ".locks" / key
+
+    def _describe(self, directory: Path) -> Entry:
+        disk_bytes = sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
+        try:
+            manifest = read_manifest(directory)
+        except PlanError:
+            return Entry(directory.name, disk_bytes, 0.0, in_use=False, manifest=None)
+        with (directory / MANIFEST).open("r+b") as lease:
+            in_use = not try_lock(lease.fileno())
+        return Entry(directory.name, disk_bytes, (directory / MANIFEST).stat().st_mtime, in_use, manifest)

@@ -1,0 +1,1 @@
+"""The CUDA driver behind one small interface. Importing this touches no GPU."""

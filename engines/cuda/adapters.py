@@ -1,0 +1,63 @@
+"""Picks the CUDA binding, and shares one Device per GPU among the runners that use it."""
+
+import importlib.util
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engines.cuda.device import Device
+from engines.cuda.discovery import find_gpus
+from engines.errors import BackendError
+
+_lock = threading.Lock()
+_devices: dict[tuple[str, int], Device] = {}
+_users: Counter[tuple[str, int]] = Counter()
+
+
+def adapter_name() -> str:
+    """pycuda where it is installed, unless TRTSERVE_CUDA_ADAPTER says otherwise."""
+    name = os.environ.get("TRTSERVE_CUDA_ADAPTER", "").strip().lower().replace("_", "-")
+    if not name:
+        return "pycuda" if importlib.util.find_spec("pycuda") else "cuda-bindings"
+    if name not in ("pycuda", "cuda-bindings"):
+        raise BackendError(f"TRTSERVE_CUDA_ADAPTER is {name!r}; set it to pycuda or cuda-bindings")
+    return name
+
+
+@contextmanager
+def shared_device(index: int) -> Iterator[Device]:
+    key = (adapter_name(), index)
+    with _lock:
+        if key not in _devices:
+            _devices[key] = _open(*key)
+        _users[key] += 1
+    try:
+        yield _devices[key]
+    finally:
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                _devices.pop(key).release()
+
+
+def _open(adapter: str, index: int) -> Device:
+    if index >= len(find_gpus()):
+        raise BackendError(
+            f"this needs GPU {index}, and the host has {len(find_gpus())}. "
+            "Use the back end `auto` or `onnxruntime` to run on the CPU"
+        )
+    try:
+        if adapter == "pycuda":
+            from engines.cuda.pycuda_device import PycudaDevice
+
+            return PycudaDevice(index)
+        from engines.cuda.bindings_device import BindingsDevice
+
+        return BindingsDevice(index)
+    except ImportError as error:
+        raise BackendError(
+            f"{adapter} cannot be imported ({error}); run `pip install {adapter}`, or choose the other "
+            "adapter with TRTSERVE_CUDA_ADAPTER"
+        ) from None

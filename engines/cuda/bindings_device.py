@@ -1,0 +1,76 @@
+"""The device interface on NVIDIA's cuda-bindings."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from engines.cuda.device import Device, Event, Stream
+from engines.datatypes import Array
+from engines.errors import DeviceError
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Every function returns its status first, then its results."""
+    result = function(*arguments)
+    if result[0]:
+        words = result[0].name.removeprefix("CUDA_ERROR_").replace("_", " ").lower()
+        raise DeviceError(f"{function.__name__} failed: {words}")
+    return result[-1]
+
+
+class BindingsDevice(Device):
+    def __init__(self, index: int) -> None:
+        call(driver.cuInit, 0)
+        self._device = call(driver.cuDeviceGet, index)
+        self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)
+
+    def push(self) -> None:
+        call(driver.cuCtxPushCurrent, self._context)
+
+    def pop(self) -> None:
+        call(driver.cuCtxPopCurrent)
+
+    def release(self) -> None:
+        call(driver.cuDevicePrimaryCtxRelease, self._device)
+
+    def allocate(self, size_bytes: int) -> int:
+        return int(call(driver.cuMemAlloc, size_bytes))
+
+    def free(self, address: int) -> None:
+        call(driver.cuMemFree, address)
+
+    def allocate_pinned(self, size_bytes: int) -> Array:
+        address = int(call(driver.cuMemHostAlloc, size_bytes, 0))
+        return np.frombuffer((ctypes.c_uint8 * size_bytes).from_address(address), np.uint8)
+
+    def free_pinned(self, memory: Array) -> None:
+        call(driver.cuMemFreeHost, memory.ctypes.data)
+
+    def upload(self, address: int, pinned: Array, stream: Stream) -> None:
+        call(driver.cuMemcpyHtoDAsync, address, pinned, pinned.size, stream)
+
+    def download(self, pinned: Array, address: int, stream: Stream) -> None:
+        call(driver.cuMemcpyDtoHAsync, pinned, address, pinned.size, stream)
+
+    def create_stream(self) -> Stream:
+        return Stream(int(call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def destroy_stream(self, stream: Stream) -> None:
+        call(driver.cuStreamDestroy, stream)
+
+    def synchronize(self, stream: Stream) -> None:
+        call(driver.cuStreamSynchronize, stream)
+
+    def create_event(self) -> Event:
+        return Event(int(call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+    def destroy_event(self, event: Event) -> None:
+        call(driver.cuEventDestroy, event)
+
+    def record(self, event: Event, stream: Stream) -> None:
+        call(driver.cuEventRecord, event, stream)
+
+    def wait_for(self, event: Event, stream: Stream) -> None:
+        call(driver.cuStreamWaitEvent, stream, event, 0)

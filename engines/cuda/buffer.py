@@ -1,0 +1,74 @@
+"""One tensor's memory: pinned bytes on the host, and their twin on the device."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from engines.cuda.device import Device, Stream
+from engines.datatypes import Array, DataType, Shape
+
+
+class Buffer:
+    """Used with the device current, and resized or freed only while no work on it is in flight."""
+
+    def __init__(self, device: Device, datatype: DataType, *, on_host: bool) -> None:
+        """TensorRT reads and writes a tensor that is `on_host` in the pinned bytes themselves."""
+        self._device = device
+        self._type = datatype
+        self._on_host = on_host
+        self._owned = ExitStack()
+        self._pinned: Array = np.empty(0, np.uint8)
+        self.address = 0
+        self.shape: Shape = ()
+
+    def reserve(self, size_bytes: int) -> None:
+        size_bytes = max(size_bytes, 1)  # TensorRT wants an address even for an empty tensor.
+        if size_bytes <= self._pinned.size:
+            return
+        self.free()
+        with ExitStack() as owned:
+            pinned = self._device.allocate_pinned(size_bytes)
+            owned.callback(self._device.free_pinned, pinned)
+            if self._on_host:
+                address = pinned.ctypes.data
+            else:
+                address = self._device.allocate(size_bytes)
+                owned.callback(self._device.free, address)
+            self._owned, self._pinned, self.address = owned.pop_all(), pinned, address
+
+    def resize(self, shape: Shape) -> None:
+        """Makes room as well, since TensorRT is never told a buffer's size and cannot notice an overrun."""
+        self.reserve(self._type.size_bytes(math.prod(shape)))
+        self.shape = shape
+
+    def fill(self, parts: Sequence[Array]) -> None:
+        """Joins the parts on axis 0, straight into pinned memory."""
+        first = parts[0]
+        self.resize(first.shape if len(parts) == 1 else (sum(map(len, parts)), *first.shape[1:]))
+        if self._type.bits < 8:
+            self._bytes()[:] = self._type.pack(np.concatenate(parts, axis=None))
+        elif len(parts) == 1:
+            np.copyto(self._type.unpack(self._bytes(), self.shape), first, casting="no")
+        else:
+            np.concatenate(parts, out=self._type.unpack(self._bytes(), self.shape), casting="no")
+
+    def read(self) -> Array:
+        """A copy, since the next batch overwrites the pinned bytes."""
+        return self._type.unpack(self._bytes().copy(), self.shape)
+
+    def upload(self, stream: Stream) -> None:
+        if not self._on_host and (pinned := self._bytes()).size:
+            self._device.upload(self.address, pinned, stream)
+
+    def download(self, stream: Stream) -> None:
+        if not self._on_host and (pinned := self._bytes()).size:
+            self._device.download(pinned, self.address, stream)
+
+    def free(self) -> None:
+        self._pinned, self.address = np.empty(0, np.uint8), 0
+        self._owned.close()
+
+    def _bytes(self) -> Array:
+        return self._pinned[: self._type.size_bytes(math.prod(self.shape))]

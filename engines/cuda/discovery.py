@@ -1,0 +1,64 @@
+"""Which GPUs this host has. Asks the driver directly, so the answer does not depend on what is installed."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+
+from engines.errors import BackendError
+
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    capability: tuple[int, int]
+    memory_bytes: int
+    cuda_version: str
+    """The newest CUDA release that the driver supports."""
+
+    @property
+    def kind(self) -> str:
+        """GPUs of one kind can share an engine."""
+        return f"{self.name} (SM{self.capability[0]}{self.capability[1]})"
+
+
+@cache
+def find_gpus() -> tuple[Gpu, ...]:
+    """Empty with no driver or no device. A driver that fails is an error, never mistaken for either."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return ()
+
+    def check(function: str, status: int) -> None:
+        if status:
+            name = ctypes.c_char_p()
+            driver.cuGetErrorName(status, ctypes.byref(name))
+            raise BackendError(
+                f"the NVIDIA driver is installed, but {function} failed with {(name.value or b'').decode()} "
+                f"({status}). Repair it until nvidia-smi works, or pass --backend onnxruntime"
+            )
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        check(function, getattr(driver, function)(ctypes.byref(answer), *arguments))
+        return answer.value
+
+    if (status := driver.cuInit(0)) in (_STUB_LIBRARY, _NO_DEVICE):
+        return ()
+    check("cuInit", status)
+    version = ask("cuDriverGetVersion")
+    gpus = []
+    for index in range(ask("cuDeviceGetCount")):
+        device = ask("cuDeviceGet", index)
+        name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        check("cuDeviceGetName", driver.cuDeviceGetName(name, len(name), device))
+        check("cuDeviceTotalMem", driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device))
+        major = ask("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = ask("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        cuda_version = f"{version // 1000}.{version % 1000 // 10}"
+        gpus.append(Gpu(index, name.value.decode(), (major, minor), memory.value, cuda_version))
+    return tuple(gpus)

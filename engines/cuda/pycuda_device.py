@@ -1,0 +1,115 @@
+"""The device interface on pycuda."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from pycuda import driver
+
+from engines.cuda.device import Device, Event, Stream
+from engines.datatypes import Array
+from engines.errors import DeviceError
+
+_NON_BLOCKING = 1
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _checked(method: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return method(*args, **kwargs)
+        except driver.Error as error:
+            message = str(error)
+        # Raised out here, so that it does not carry the frames that hold pycuda's objects.
+        raise DeviceError(message)
+
+    return call
+
+
+class PycudaDevice(Device):
+    """pycuda frees an object when its last reference goes, so these tables hold the only ones."""
+
+    @_checked
+    def __init__(self, index: int) -> None:
+        driver.init()
+        # Retained once: pycuda frees memory only under the very wrapper that allocated it.
+        self._context = driver.Device(index).retain_primary_context()
+        self._allocations: dict[int, Any] = {}
+        self._streams: dict[int, Any] = {}
+        self._events: dict[int, Any] = {}
+
+    @_checked
+    def push(self) -> None:
+        self._context.push()
+
+    @_checked
+    def pop(self) -> None:
+        driver.Context.pop()
+
+    @_checked
+    def release(self) -> None:
+        # Unless the context is current, `detach` does nothing on any thread but the one that retained it.
+        self._context.push()
+        self._context.detach()
+
+    @_checked
+    def allocate(self, size_bytes: int) -> int:
+        allocation = driver.mem_alloc(size_bytes)
+        self._allocations[int(allocation)] = allocation
+        return int(allocation)
+
+    @_checked
+    def free(self, address: int) -> None:
+        self._allocations.pop(address).free()
+
+    @_checked
+    def allocate_pinned(self, size_bytes: int) -> Array:
+        memory: Array = driver.pagelocked_empty(size_bytes, np.uint8)
+        return memory
+
+    @_checked
+    def free_pinned(self, memory: Array) -> None:
+        allocation: Any = memory.base
+        allocation.free()
+
+    @_checked
+    def upload(self, address: int, pinned: Array, stream: Stream) -> None:
+        driver.memcpy_htod_async(address, pinned, self._streams[stream])
+
+    @_checked
+    def download(self, pinned: Array, address: int, stream: Stream) -> None:
+        driver.memcpy_dtoh_async(pinned, address, self._streams[stream])
+
+    @_checked
+    def create_stream(self) -> Stream:
+        stream = driver.Stream(_NON_BLOCKING)
+        self._streams[stream.handle] = stream
+        return Stream(stream.handle)
+
+    def destroy_stream(self, stream: Stream) -> None:
+        del self._streams[stream]
+
+    @_checked
+    def synchronize(self, stream: Stream) -> None:
+        self._streams[stream].synchronize()
+
+    @_checked
+    def create_event(self) -> Event:
+        event = driver.Event(driver.event_flags.DISABLE_TIMING)
+        self._events[id(event)] = event
+        return Event(id(event))
+
+    def destroy_event(self, event: Event) -> None:
+        del self._events[event]
+
+    @_checked
+    def record(self, event: Event, stream: Stream) -> None:
+        self._events[event].record(self._streams[stream])
+
+    @_checked
+    def wait_for(self, event: Event, stream: Stream) -> None:
+        self._streams[stream].wait_for_event(self._events[event])

@@ -1,0 +1,21 @@
+"""What can go wrong with a built engine. Every message says what is wrong and how to fix it."""
+
+
+class TrtserveError(Exception):
+    """The base of every error that trtserve raises on purpose."""
+
+
+class InputError(TrtserveError, ValueError):
+    """The inputs are outside the model's signature, or the model rejected them."""
+
+
+class BackendError(TrtserveError):
+    """The chosen back end cannot run on this host."""
+
+
+class PlanError(TrtserveError):
+    """A stored plan is missing, damaged or refused by the runtime. Building it again may cure this."""
+
+
+class DeviceError(TrtserveError):
+    """CUDA or the runtime failed, through no fault of the inputs."""

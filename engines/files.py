@@ -1,0 +1,104 @@
+"""Durable writes and locks on plain files, which any number of processes may share."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_LOCK_POLL_S = 0.02
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes | memoryview, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, even after a power cut."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def publish_directory(staged: Path, destination: Path) -> None:
+    for path in (*staged.rglob("*"), staged):
+        sync(path)
+    staged.rename(destination)
+    sync(destination.parent)
+
+
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def locked(path: Path, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Excludes other threads and processes. The kernel releases it if the holder dies.
+
+    `while_waiting` may raise to give up.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        while not try_lock(file.fileno()):
+            while_waiting()
+            time.sleep(_LOCK_POLL_S)
+        yield
+
+
+class Scratch:
+    """A folder of unfinished work, on the same volume as the place where it is published."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @contextmanager
+    def directory(self) -> Iterator[Path]:
+        """An empty directory, removed at the end unless it was renamed away."""
+        with locked(self._root / ".lock"):
+            self._sweep()
+            home = self._root / secrets.token_hex(8)
+            (home / "work").mkdir(parents=True)
+            owner = (home / "owner").open("ab")
+            try_lock(owner.fileno())
+        try:
+            yield home / "work"
+        finally:
+            shutil.rmtree(home, ignore_errors=True)
+            owner.close()
+
+    def discard(self, path: Path) -> None:
+        """Removes a directory so that nobody ever sees part of it."""
+        with self.directory() as trash, suppress(FileNotFoundError):
+            path.rename(trash / "discarded")
+            sync(path.parent)
+
+    def _sweep(self) -> None:
+        """Removes what dead processes left behind."""
+        for home in self._root.glob("[0-9a-f]*"):
+            with suppress(FileNotFoundError), (home / "owner").open("ab") as owner:
+                if try_lock(owner.fileno()):
+                    shutil.rmtree(home, ignore_errors=True)

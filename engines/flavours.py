@@ -1,0 +1,111 @@
+"""TensorRT 10, TensorRT 11 and TensorRT-RTX behind one face. Their differences live here alone."""
+
+import importlib
+import importlib.metadata
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from engines.errors import BackendError
+
+logger = logging.getLogger("trtserve.tensorrt")
+
+_LEVELS = {
+    "INTERNAL_ERROR": logging.ERROR,
+    "ERROR": logging.ERROR,
+    "WARNING": logging.WARNING,
+    "INFO": logging.INFO,
+    "VERBOSE": logging.DEBUG,
+}
+_MESSAGES_KEPT = 200
+_listeners: dict[int, deque[str]] = {}
+_import_lock = threading.Lock()
+
+PORTABLE_CAPABILITIES = frozenset({(8, 0), (8, 6), (8, 9), (12, 0), (12, 1)})
+"""The GPUs that a TensorRT-RTX engine runs on when its builder is given no target."""
+
+
+@dataclass(frozen=True)
+class Flavour:
+    name: Literal["tensorrt", "tensorrt-rtx"]
+    module_name: str
+    install: str
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.name == "tensorrt-rtx"
+
+    @property
+    def keeps_timing_cache(self) -> bool:
+        """RTX times nothing at build: it compiles kernels at load, and ignores a timing cache."""
+        return not self.is_rtx
+
+    def load(self) -> tuple[Any, Any]:
+        """The module and its logger. TensorRT keeps one logger for the life of the process."""
+        with _import_lock:
+            return _load(self)
+
+    def version(self) -> str:
+        """Read without the import where possible: that costs 100 MB, and a host with no GPU never needs it."""
+        try:
+            return importlib.metadata.version(self.module_name)
+        except importlib.metadata.PackageNotFoundError:
+            return str(self.load()[0].__version__)
+
+    def create_network(self, builder: Any) -> Any:
+        trt, _ = self.load()
+        # The flag's bit differs between releases, and those that are always strongly typed ignore it.
+        return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+    def set_architecture(self, config: Any, architecture: str) -> None:
+        """TensorRT builds for the current GPU. RTX builds for a set, `portable` unless told otherwise."""
+        if self.is_rtx and architecture != "portable":
+            trt, _ = self.load()
+            config.num_compute_capabilities = 1
+            if not config.set_compute_capability(getattr(trt.ComputeCapability, architecture.upper()), 0):
+                raise BackendError(f"TensorRT-RTX refuses the target {architecture}")
+
+
+TENSORRT = Flavour("tensorrt", "tensorrt", "pip install tensorrt")
+TENSORRT_RTX = Flavour("tensorrt-rtx", "tensorrt_rtx", "pip install tensorrt-rtx")
+FLAVOURS: dict[str, Flavour] = {flavour.name: flavour for flavour in (TENSORRT, TENSORRT_RTX)}
+
+
+@contextmanager
+def complaints(*, any_thread: bool = False) -> Iterator[deque[str]]:
+    """Collects TensorRT's warnings and errors. It reports failure as False or None, and logs the reason."""
+    listener = 0 if any_thread else threading.get_ident()
+    messages = _listeners[listener] = deque[str](maxlen=_MESSAGES_KEPT)
+    try:
+        yield messages
+    finally:
+        del _listeners[listener]
+
+
+@cache
+def _load(flavour: Flavour) -> tuple[Any, Any]:
+    try:
+        trt = importlib.import_module(flavour.module_name)
+    except (ImportError, OSError) as error:
+        raise BackendError(f"{flavour.name} cannot be imported ({error}); run `{flavour.install}`") from None
+    if not flavour.is_rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 1):
+        raise BackendError(f"tensorrt {trt.__version__} is too old; run `pip install 'tensorrt>=10.1'`")
+
+    class Logger(trt.ILogger):  # type: ignore[misc,name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            level = _LEVELS[severity.name]
+            logger.log(level, "%s", message)
+            if level >= logging.WARNING:
+                for listener in (0, threading.get_ident()):
+                    if (messages := _listeners.get(listener)) is not None:
+                        messages.append(message)
+
+    trt_logger = Logger()
+    if not trt.init_libnvinfer_plugins(trt_logger, ""):
+        logger.warning("%s could not register its plugins", flavour.name)
+    return trt, trt_logger

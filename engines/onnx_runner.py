@@ -1,0 +1,84 @@
+"""Runs an ONNX graph on the CPU with ONNX Runtime."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from engines.datatypes import BY_DTYPE, BY_ONNX_CODE, Array, Tensors
+from engines.errors import BackendError, DeviceError, InputError
+from engines.runner import BlockingRunner
+
+_FATAL_ONLY = 4
+_NATIVE_TYPE = re.compile(r"tensor\((bool|string|double|float|float16|u?int(8|16|32|64))\)")
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _words(error: Exception) -> str:
+    return " ".join(_NOISE.sub("", str(error)).split())[:600]
+
+
+class OnnxRunner(BlockingRunner):
+    def __init__(self, graph: Path, *, optimize: bool = True) -> None:
+        """Without `optimize`, every node runs as written and memory is returned after each run."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        # Left alone, it starts a thread for each core of the machine, whatever this process may use.
+        options.intra_op_num_threads = _usable_cores()
+        # A spinning pool would take the cores from the event loop between batches.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.enable_cpu_mem_arena = False
+        try:
+            self._session = onnxruntime.InferenceSession(
+                str(graph), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # Its exceptions share no base class.
+            words = _words(error).replace(f"Load model from {graph} failed:", "")
+            raise BackendError(f"ONNX Runtime cannot load the model: {words}") from None
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._output_names = [output.name for output in outputs]
+        self._native = all(_NATIVE_TYPE.fullmatch(tensor.type) for tensor in (*inputs, *outputs))
+
+    def run(self, inputs: Tensors) -> Tensors:
+        try:
+            if self._native:
+                arrays = self._session.run(self._output_names, inputs)
+            else:
+                values = {name: _to_value(array) for name, array in inputs.items()}
+                arrays = map(_from_value, self._session.run_with_ort_values(self._output_names, values))
+        except Exception as error:
+            words = _words(error)
+            if isinstance(error, MemoryError) or "Failed to allocate" in words or "bad_alloc" in words:
+                raise DeviceError(f"out of memory; send a smaller request ({words})") from None
+            raise InputError(f"the model rejected these inputs: {words}") from None
+        return dict(zip(self._output_names, arrays, strict=True))
+
+    def close(self) -> None:
+        self._session = None
+
+
+def _to_value(array: Array) -> Any:
+    """Types that NumPy lacks cross into ONNX Runtime as raw bytes."""
+    datatype = BY_DTYPE[array.dtype]
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(array.shape), datatype.onnx_code)
+    packed = datatype.pack(array)
+    ctypes.memmove(value.data_ptr(), packed.ctypes.data, packed.size)
+    return value
+
+
+def _from_value(value: Any) -> Array:
+    datatype = BY_ONNX_CODE[value.element_type()]
+    if datatype.is_native:
+        return np.array(value.numpy())
+    raw = bytearray(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()))
+    return datatype.unpack(raw, tuple(value.shape()))

@@ -1,0 +1,116 @@
+"""A built model on disk: its files and the manifest that describes them. Holds no device memory."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from engines.errors import PlanError
+from engines.files import file_digest
+from engines.signature import Signature
+
+RunsOn: TypeAlias = Literal["tensorrt", "tensorrt-rtx", "onnxruntime"]
+
+MANIFEST = "plan.json"
+_MANIFEST_DIGEST = "plan.sha256"
+
+
+class Segment(Struct, frozen=True):
+    """A part of the model that one runtime executes."""
+
+    backend: Literal["tensorrt", "onnxruntime"]
+    nodes: int
+    signature: Signature
+    graph_file: str | None = None
+    """The part as ONNX. Kept beside a portable engine, so that a host with no GPU can run it."""
+    engine_file: str | None = None
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    key: str
+    key_parts: dict[str, str]
+    """What the key was made from, to explain a miss."""
+    model: str
+    builder: str
+    target: str
+    signature: Signature
+    segments: tuple[Segment, ...]
+    workspace_bytes: int
+    precision: str = "fp32"
+    size_bytes: int
+    build_seconds: float
+    notes: tuple[str, ...] = ()
+    """What the converter changed or narrowed."""
+    digests: dict[str, str] = {}
+
+
+def seal(directory: Path, manifest: Manifest) -> None:
+    """Writes the manifest, with a checksum of itself and of every file beside it."""
+    digests = {path.name: file_digest(path) for path in sorted(directory.iterdir()) if path.is_file()}
+    text = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(manifest, digests=digests)))
+    (directory / MANIFEST).write_bytes(text)
+    (directory / _MANIFEST_DIGEST).write_text(hashlib.sha256(text).hexdigest())
+
+
+def read_manifest(directory: Path) -> Manifest:
+    try:
+        text = (directory / MANIFEST).read_bytes()
+        if hashlib.sha256(text).hexdigest().encode() != (directory / _MANIFEST_DIGEST).read_bytes():
+            raise PlanError(f"{MANIFEST} does not match its checksum")
+        return msgspec.json.decode(text, type=Manifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise PlanError(f"its manifest cannot be read: {error}") from error
+
+
+@contextmanager
+def hold(directory: Path) -> Iterator[Manifest]:
+    """Checks every file of a plan, and keeps every process from evicting it meanwhile."""
+    with ExitStack() as stack:
+        try:
+            lease = stack.enter_context((directory / MANIFEST).open("rb"))
+            fcntl.flock(lease, fcntl.LOCK_SH)
+            manifest = read_manifest(directory)
+            for name, digest in manifest.digests.items():
+                if file_digest(directory / name) != digest:
+                    raise PlanError(f"{name} does not match its checksum")
+        except OSError as error:
+            raise PlanError(f"a file cannot be read: {error}") from error
+        _mark_used(lease.fileno())
+        stack.callback(_mark_used, lease.fileno())
+        yield manifest
+
+
+def _mark_used(descriptor: int) -> None:
+    if os.fstat(descriptor).st_uid == os.geteuid():
+        os.utime(descriptor)
+
+
+@dataclass(frozen=True)
+class Plan:
+    directory: Path
+    manifest: Manifest
+    runs_on: RunsOn
+    """What executes it on this host."""
+
+    @property
+    def key(self) -> str:
+        return self.manifest.key
+
+    @property
+    def signature(self) -> Signature:
+        return self.manifest.signature
+
+    @property
+    def engine_path(self) -> Path | None:
+        """The bare serialized engine, where the whole model is one."""
+        segments = self.manifest.segments
+        if len(segments) == 1 and segments[0].engine_file:
+            return self.directory / segments[0].engine_file
+        return None

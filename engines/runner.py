@@ -1,0 +1,57 @@
+"""The interface to anything that executes a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from engines.datatypes import Tensors
+
+
+class Runner(ABC):
+    """One thread at a time uses a runner. Its inputs must have passed the signature's check."""
+
+    slots = 1
+    """How many batches may be submitted before the first is collected."""
+
+    @abstractmethod
+    def submit(self, parts: Sequence[Tensors]) -> None:
+        """Starts one batch: the parts, joined on axis 0. If this raises, there is nothing to collect."""
+
+    @abstractmethod
+    def collect(self) -> Tensors:
+        """Waits for the oldest batch. The arrays belong to the caller."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Releases everything. May be called twice."""
+
+    def run(self, inputs: Tensors) -> Tensors:
+        self.submit([inputs])
+        return self.collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class BlockingRunner(Runner):
+    """A runner that does its work on the caller's thread."""
+
+    _outputs: Tensors
+
+    @abstractmethod
+    def run(self, inputs: Tensors) -> Tensors: ...
+
+    def submit(self, parts: Sequence[Tensors]) -> None:
+        if len(parts) == 1:
+            self._outputs = self.run(parts[0])
+        else:
+            self._outputs = self.run({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
+
+    def collect(self) -> Tensors:
+        outputs, self._outputs = self._outputs, {}
+        return outputs

@@ -1,0 +1,157 @@
+"""What a model takes and gives: the one source for validation, metadata and buffer sizes."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from engines.datatypes import BY_NAME, DataType, Shape, Tensors
+from engines.errors import InputError
+
+Corner: TypeAlias = Literal["min", "opt", "max"]
+CORNERS: tuple[Corner, ...] = ("min", "opt", "max")
+
+
+class Range(Struct, frozen=True, omit_defaults=True):
+    """The sizes that a dimension may take. Dimensions that share a name must be equal in a request."""
+
+    min: int
+    opt: int
+    max: int
+    name: str | None = None
+
+    @classmethod
+    def fixed(cls, size: int) -> "Range":
+        return cls(size, size, size)
+
+    def at(self, corner: Corner) -> int:
+        return int(getattr(self, corner))
+
+    def __str__(self) -> str:
+        return str(self.min) if self.min == self.max else f"{self.min}..{self.max}"
+
+
+class InputSpec(Struct, frozen=True, omit_defaults=True):
+    name: str
+    datatype: str
+    dims: tuple[Range, ...]
+    values: tuple[Range, ...] | None = None
+    """Set on a shape input, whose values decide the size of other tensors: a range per element."""
+    table_size: int | None = None
+    """Set where the values index a table. TensorRT answers an index outside it with zeros, not an error."""
+
+    @property
+    def type(self) -> DataType:
+        return BY_NAME[self.datatype]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(dim.min if dim.min == dim.max else -1 for dim in self.dims)
+
+    def shape_at(self, corner: Corner) -> Shape:
+        return tuple(dim.at(corner) for dim in self.dims)
+
+    def describe(self) -> str:
+        return f"[{', '.join(map(str, self.dims))}]"
+
+
+class OutputSpec(Struct, frozen=True):
+    name: str
+    datatype: str
+    shape: Shape
+    """-1 where the size varies."""
+
+    @property
+    def type(self) -> DataType:
+        return BY_NAME[self.datatype]
+
+
+class Signature(Struct, frozen=True, dict=True):
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[OutputSpec, ...]
+    max_batch_size: int = 1
+    unbatched_reason: str | None = "its rows have not been checked for independence"
+    """Why requests run one by one, or None where rows were shown to be independent."""
+
+    @property
+    def batching(self) -> bool:
+        return self.unbatched_reason is None
+
+    @cached_property
+    def input_by_name(self) -> dict[str, InputSpec]:
+        return {spec.name: spec for spec in self.inputs}
+
+    @cached_property
+    def output_by_name(self) -> dict[str, OutputSpec]:
+        return {spec.name: spec for spec in self.outputs}
+
+    @cached_property
+    def _value_checked(self) -> list[InputSpec]:
+        return [spec for spec in self.inputs if spec.values is not None or spec.table_size is not None]
+
+    def check(self, inputs: Tensors) -> None:
+        """Raises InputError unless the arrays are a request that the model was built for."""
+        self.check_shapes({name: array.shape for name, array in inputs.items()})
+        for spec in self.inputs:
+            if (dtype := inputs[spec.name].dtype) != spec.type.dtype:
+                raise InputError(
+                    f"input {spec.name!r} is {dtype}, but the model expects {spec.type.dtype}; "
+                    "convert it with astype"
+                )
+        self.check_values(inputs)
+
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
+        if shapes.keys() != self.input_by_name.keys():
+            raise InputError(self._name_mismatch(shapes))
+        named: dict[str, tuple[int, str]] = {}
+        for spec in self.inputs:
+            shape = shapes[spec.name]
+            if len(shape) != len(spec.dims):
+                raise InputError(_outside(spec, shape, f"it needs {len(spec.dims)} dimensions"))
+            for axis, (size, dim) in enumerate(zip(shape, spec.dims, strict=True)):
+                if not dim.min <= size <= dim.max:
+                    raise InputError(_outside(spec, shape, _advice(axis, size, dim)))
+                if dim.name is not None:
+                    other_size, other = named.setdefault(dim.name, (size, spec.name))
+                    if other_size != size:
+                        raise InputError(
+                            f"dimension {dim.name!r} is {other_size} in input {other!r} but {size} in "
+                            f"input {spec.name!r}; make them equal"
+                        )
+
+    def check_values(self, inputs: Tensors) -> None:
+        for spec in self._value_checked:
+            array = inputs[spec.name]
+            if spec.values is not None:
+                values = array.reshape(-1).tolist()
+                if not all(r.min <= v <= r.max for v, r in zip(values, spec.values, strict=True)):
+                    raise InputError(
+                        f"shape input {spec.name!r} holds {values}, but the model was built for "
+                        f"[{', '.join(map(str, spec.values))}]; widen that with the option `values`"
+                    )
+            if spec.table_size is not None and array.size:
+                low, high = int(array.min()), int(array.max())
+                if low < -spec.table_size or high >= spec.table_size:
+                    raise InputError(
+                        f"input {spec.name!r} holds {high if high >= spec.table_size else low}, but it "
+                        f"indexes a table of {spec.table_size} entries; send 0 to {spec.table_size - 1}"
+                    )
+
+    def _name_mismatch(self, given: Mapping[str, Shape]) -> str:
+        faults = [f"unexpected input {name!r}" for name in given if name not in self.input_by_name][:5]
+        faults += [f"missing input {name!r}" for name in self.input_by_name if name not in given]
+        return f"{', '.join(faults)}; the model takes {list(self.input_by_name)}"
+
+
+def _outside(spec: InputSpec, shape: Shape, advice: str) -> str:
+    return f"input {spec.name!r} has shape {list(shape[:16])}, but the model takes {spec.describe()}: {advice}"
+
+
+def _advice(axis: int, size: int, dim: Range) -> str:
+    if dim.min == dim.max:
+        return f"dimension {axis} must be {dim.min}"
+    allowed = f"must be from {dim.min} to {dim.max}"
+    if axis == 0 and size > dim.max:
+        return f"the batch size {allowed}. Split the request, or build with a larger max_batch_size"
+    return f"dimension {axis} {allowed}. Build with the option `dim` or `shape` for another range"

@@ -1,0 +1,89 @@
+"""A deserialized TensorRT engine, and the execution contexts made from it."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from engines.datatypes import BY_TENSORRT_NAME, Shape
+from engines.errors import DeviceError, PlanError
+from engines.flavours import Flavour, complaints
+from engines.signature import InputSpec, OutputSpec, Range, Signature
+
+logger = logging.getLogger("trtserve")
+
+
+def reasons(messages: Iterable[str]) -> str:
+    return "; ".join(messages)[:800] or "TensorRT gave no reason"
+
+
+def dims(shape: Any) -> Shape:
+    """TensorRT marks an invalid shape with a negative rank, for which `len` raises."""
+    if shape.__len__() < 0:
+        raise DeviceError("TensorRT could not work out a tensor's shape")
+    return tuple(shape)
+
+
+class Engine:
+    """Made, used and closed with the device current.
+
+    The bindings free an object when its last reference goes, and a context keeps its engine alive. So
+    TensorRT's objects live in attributes that `close` clears, never in locals that a traceback could keep.
+    """
+
+    def __init__(self, flavour: Flavour, path: Path) -> None:
+        self.flavour = flavour
+        self.trt, trt_logger = flavour.load()
+        try:
+            serialized = path.read_bytes()
+        except OSError as error:
+            raise PlanError(f"the engine cannot be read: {error}") from error
+        with complaints() as messages:
+            self._runtime = self.trt.Runtime(trt_logger)
+            self._engine = self._runtime.deserialize_cuda_engine(serialized)
+        if self._engine is None:
+            self.close()
+            if "outofmemory" in reasons(messages).lower().replace(" ", ""):
+                raise DeviceError(f"the GPU has no room for the engine: {reasons(messages)}")
+            raise PlanError(f"{flavour.name} {flavour.version()} cannot load the engine: {reasons(messages)}")
+
+    def signature(self) -> Signature:
+        """The engine's own account of its tensors, with the ranges of its first profile."""
+        inputs, outputs = [], []
+        for index in range(self._engine.num_io_tensors):
+            name = self._engine.get_tensor_name(index)
+            datatype = BY_TENSORRT_NAME[self._engine.get_tensor_dtype(name).name].name
+            shape = dims(self._engine.get_tensor_shape(name))
+            if self._engine.get_tensor_format(name) != self.trt.TensorFormat.LINEAR:
+                raise PlanError(f"tensor {name!r} has a vectorised layout; build the engine with linear I/O")
+            if self._engine.get_tensor_mode(name) != self.trt.TensorIOMode.INPUT:
+                outputs.append(OutputSpec(name, datatype, shape))
+                continue
+            corners = self._engine.get_tensor_profile_shape(name, 0) if -1 in shape else [shape] * 3
+            values = None
+            if self._engine.is_shape_inference_io(name):
+                values = _ranges(self._engine.get_tensor_profile_values(0, name))
+            inputs.append(InputSpec(name, datatype, _ranges(corners), values))
+        return Signature(tuple(inputs), tuple(outputs))
+
+    def is_on_host(self, name: str) -> bool:
+        return bool(self._engine.get_tensor_location(name) == self.trt.TensorLocation.HOST)
+
+    def create_context(self) -> Any:
+        with complaints() as messages:
+            context = self._engine.create_execution_context()
+        if context is None:
+            raise DeviceError(
+                f"TensorRT could not create an execution context ({reasons(messages)}). If the GPU is "
+                "short of memory, lower max_batch_size or the largest shapes"
+            )
+        return context
+
+    def close(self) -> None:
+        """After every context has been dropped."""
+        self._engine = None
+        self._runtime = None
+
+
+def _ranges(corners: Iterable[Iterable[int]]) -> tuple[Range, ...]:
+    return tuple(Range(*sizes) for sizes in zip(*corners, strict=True))
