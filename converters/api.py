@@ -37,7 +37,9 @@ class Session:
         self.signature.check(arrays)
         with self._lock:
             if self._runner is None:
-                raise TrtserveError("the model is closed; call run inside the `with trtserve.load(plan)` block")
+                raise TrtserveError(
+                    "the model is closed; call run inside the `with trtserve.load(plan)` block"
+                )
             return self._runner.run(arrays)
 
     def _as_array(self, name: str, value: ArrayLike) -> Array:

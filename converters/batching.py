@@ -102,7 +102,7 @@ def _graph_reason(model: ModelProto) -> str | None:
 def _axes_mixed(node: NodeProto, operand: Array | None, rank: int, version: int) -> list[int]:
     if node.op_type in _DEFAULT_AXIS:
         default = 1 if version < 13 and node.op_type.endswith("max") else _DEFAULT_AXIS[node.op_type]
-        return np.ravel(attribute(node, "axis", default)).tolist()  # type: ignore[no-any-return,call-overload]
+        return [attribute(node, "axis", default)]
     if node.op_type == "DynamicQuantizeLinear":
         return list(range(rank))
     given: list[int] = [] if operand is None else operand.reshape(-1).tolist()
@@ -110,7 +110,7 @@ def _axes_mixed(node: NodeProto, operand: Array | None, rank: int, version: int)
         if operand is None and len(node.input) > 1 and node.input[1]:
             return []
         everything = [] if attribute(node, "noop_with_empty_axes") else list(range(rank))
-        return given or attribute(node, "axes") or everything  # type: ignore[return-value]
+        return given or attribute(node, "axes") or everything
     return given if node.op_type == "CumSum" else []
 
 

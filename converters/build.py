@@ -30,7 +30,12 @@ from engines.tensorrt_runner import TensorRTRunner
 
 logger = logging.getLogger("trtserve")
 
-_LOG_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "info": logging.INFO, "verbose": logging.DEBUG}
+_LOG_LEVELS = {
+    "error": logging.ERROR,
+    "warning": logging.WARNING,
+    "info": logging.INFO,
+    "verbose": logging.DEBUG,
+}
 _NO_ORIGINAL = "a prebuilt engine has no original model to compare with"
 _ENGINE_ROW_TOLERANCE = 2e-3
 
@@ -88,7 +93,9 @@ def _original(job: Job, directory: Path) -> Iterator[tuple[ModelProto, Reference
     yield model, Reference(None, absent_reason)
 
 
-def _verify(job: Job, directory: Path, manifest: Manifest, model: ModelProto, reference: Reference) -> Verification:
+def _verify(
+    job: Job, directory: Path, manifest: Manifest, model: ModelProto, reference: Reference
+) -> Verification:
     gpu = job.target.gpu
     plan = Plan(directory, manifest, job.target.runs_on if gpu else "onnxruntime")
     return verify(plan, gpu.index if gpu else 0, reference, random_reason(model))

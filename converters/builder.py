@@ -63,7 +63,10 @@ class Builder:
         self._flavour.set_architecture(config, self._target.architecture)
         if recipe.optimization_level is not None:
             config.builder_optimization_level = recipe.optimization_level
-        for flag, wanted in ((trt.BuilderFlag.TF32, recipe.tf32), (trt.BuilderFlag.DEBUG, recipe.debug_builder)):
+        for flag, wanted in (
+            (trt.BuilderFlag.TF32, recipe.tf32),
+            (trt.BuilderFlag.DEBUG, recipe.debug_builder),
+        ):
             (config.set_flag if wanted else config.clear_flag)(flag)
         profile = network.builder.create_optimization_profile()
         for tensor in network.inputs():
@@ -73,7 +76,9 @@ class Builder:
             if tensor.is_shape_tensor and spec.values is not None:
                 profile.set_shape_input(spec.name, *([v.at(c) for v in spec.values] for c in CORNERS))
         if config.add_optimization_profile(profile) < 0:
-            raise ConversionError("TensorRT refused the ranges of the inputs; check `shape`, `dim` and `values`")
+            raise ConversionError(
+                "TensorRT refused the ranges of the inputs; check `shape`, `dim` and `values`"
+            )
         return config
 
     def _limit_workspace(self, network: Network, config: Any) -> None:
@@ -144,7 +149,7 @@ def _check_edge_types(signature: Signature) -> None:
     """TensorRT would take DOUBLE, and narrow it without a word."""
     refusals = [
         Refusal(f"the type of {spec.name!r}: it has no {spec.datatype}")
-        for spec in (*signature.inputs, *signature.outputs)
+        for spec in signature.tensors
         if spec.type.tensorrt_name is None
     ]
     if refusals:

@@ -12,8 +12,8 @@ _NOISE_FLOOR = 1e-6
 
 def compare(expected: Array, actual: Array) -> OutputError:
     if expected.shape != actual.shape or expected.dtype != actual.dtype:
-        fault = f"{actual.dtype}{list(actual.shape)} in place of {expected.dtype}{list(expected.shape)}"
-        return OutputError(relative_l2=1.0, cosine=0.0, fault=fault)
+        form = f"{actual.dtype}{list(actual.shape)} in place of {expected.dtype}{list(expected.shape)}"
+        return OutputError(relative_l2=1.0, cosine=0.0, fault=form)
     if expected.dtype == object:
         wrong = int((expected != actual).sum())
         return OutputError(fault=f"{wrong} strings differ" if wrong else None)

@@ -51,7 +51,7 @@ def table_sizes(model: ModelProto) -> dict[str, int]:
             for node in users[name]:
                 widens = node.op_type == "Cast" and attribute(node, "to") in _WIDE_INTEGERS
                 if node.op_type == "Gather" and node.input[1] == name and node.input[0] in tables:
-                    size = tables[node.input[0]].dims[attribute(node, "axis", 0)]  # type: ignore[call-overload]
+                    size = tables[node.input[0]].dims[attribute(node, "axis", 0)]
                     sizes[value.name] = min(size, sizes.get(value.name, size))
                 elif (widens or node.op_type in _KEEPS_VALUES) and node.input[0] == name:
                     pending.append(node.output[0])

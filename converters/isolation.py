@@ -145,7 +145,10 @@ def child_main(descriptor: int) -> None:
     except OSError as error:
         outcome = ("error", ConversionError(f"the build could not read or write a file: {error}"))
     except MemoryError:
-        outcome = ("error", ConversionError("the build ran out of memory; lower max_batch_size or the shapes"))
+        outcome = (
+            "error",
+            ConversionError("the build ran out of memory; lower max_batch_size or the shapes"),
+        )
     except Exception as error:
         logging.exception("the build failed unexpectedly")
         outcome = ("error", ConversionError(f"the build failed unexpectedly: {error!r}. See the build log"))

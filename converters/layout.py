@@ -167,7 +167,9 @@ def _apply_given(layout: Layout, recipe: Recipe) -> None:
         variable = layout.variables[name]
         if variable.role == "batch" and (limit := recipe.max_batch_size):
             if chosen.min > limit:
-                raise ConversionError(f"{name!r} is given as {chosen}, above max_batch_size={limit}; change one")
+                raise ConversionError(
+                    f"{name!r} is given as {chosen}, above max_batch_size={limit}; change one"
+                )
             chosen = Range(chosen.min, min(chosen.opt, limit), min(chosen.max, limit))
         if variable.given and variable.range != chosen:
             raise ConversionError(
@@ -184,7 +186,9 @@ def _apply_given(layout: Layout, recipe: Recipe) -> None:
             if (ranges := given.get(entry.name)) is None:
                 continue
             if len(ranges) != len(axes):
-                raise ConversionError(f"{option} gives {len(ranges)} numbers for {entry.name!r}; give {len(axes)}")
+                raise ConversionError(
+                    f"{option} gives {len(ranges)} numbers for {entry.name!r}; give {len(axes)}"
+                )
             for index, (axis, chosen) in enumerate(zip(axes, ranges, strict=True)):
                 if isinstance(axis, str):
                     pin(axis, chosen)

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, get_origin
 
 import pydantic
@@ -34,12 +34,16 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
     """Fields declared once, from which flags, form fields and environment variables derive."""
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        for name in given:
+    def check_names(cls, names: Iterable[str]) -> None:
+        for name in names:
             if name not in cls.model_fields:
                 close = difflib.get_close_matches(name[:64].lower(), cls.model_fields, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(cls.model_fields)}"
                 raise OptionError(f"unknown option {name[:64]!r}; {hint}")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        cls.check_names(given)
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:

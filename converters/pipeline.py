@@ -25,6 +25,7 @@ from engines.plan import Manifest, Plan, hold
 logger = logging.getLogger("trtserve")
 
 DEFAULT_BUILD_TIMEOUT_S = 3600.0
+_MOST_PROCESSES = 3
 
 T = TypeVar("T")
 
@@ -46,9 +47,16 @@ class Conversion(Plan):
 class Converter:
     """Thread-safe. Builds take turns, since two on one GPU would spoil each other's timings."""
 
-    def __init__(self, cache: EngineCache, target: Target, timeout_s: float = DEFAULT_BUILD_TIMEOUT_S) -> None:
+    def __init__(
+        self, cache: EngineCache, target: Target, timeout_s: float = DEFAULT_BUILD_TIMEOUT_S
+    ) -> None:
         self.cache, self.target, self._timeout_s = cache, target, timeout_s
-        self._turn = threading.Lock()
+        self._building = threading.Semaphore(1)
+        self._processes = threading.Semaphore(_MOST_PROCESSES)
+
+    def isolated(self, function: str, arguments: tuple[Any, ...], monitor: Monitor) -> Any:
+        with _turn(self._processes, monitor):
+            return run_isolated(function, arguments, monitor, self._timeout_s)
 
     @contextmanager
     def convert(
@@ -67,7 +75,11 @@ class Converter:
 
     @contextmanager
     def load(
-        self, source: Source, recipe: Recipe, monitor: Monitor, opener: Callable[[Plan], AbstractContextManager[T]]
+        self,
+        source: Source,
+        recipe: Recipe,
+        monitor: Monitor,
+        opener: Callable[[Plan], AbstractContextManager[T]],
     ) -> Iterator[tuple[Conversion, T]]:
         """Converts and opens a plan. A cached one that the runtime refuses is built again, once."""
         unloadable = None
@@ -78,13 +90,17 @@ class Converter:
                 except PlanError as error:
                     if unloadable or not conversion.cache_hit:
                         raise
-                    _warn(monitor, f"the cached plan {conversion.key} does not load, so it is rebuilt: {error}")
+                    _warn(
+                        monitor, f"the cached plan {conversion.key} does not load, so it is rebuilt: {error}"
+                    )
                     unloadable = conversion.manifest
                     continue
                 yield conversion, opened
                 return
 
-    def _reuse(self, job: Job, monitor: Monitor, lease: ExitStack, unloadable: Manifest | None) -> Conversion | None:
+    def _reuse(
+        self, job: Job, monitor: Monitor, lease: ExitStack, unloadable: Manifest | None
+    ) -> Conversion | None:
         directory = self.cache.path(job.key)
         if not directory.exists():
             monitor.log(f"INFO cache miss: {self._miss_reason(job)}")
@@ -116,7 +132,9 @@ class Converter:
 
     def _stored_check(self, job: Job) -> Verification | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.json.decode(_check_path(self.cache.path(job.key), job).read_bytes(), type=Verification)
+            return msgspec.json.decode(
+                _check_path(self.cache.path(job.key), job).read_bytes(), type=Verification
+            )
         return None
 
     def _check(self, job: Job, plan: Plan, monitor: Monitor) -> Verification:
@@ -126,24 +144,35 @@ class Converter:
         return found
 
     def _run(self, step: str, arguments: tuple[Any, ...], monitor: Monitor) -> Verification:
-        while not self._turn.acquire(timeout=0.05):
-            monitor.check()
-        try:
-            found: Verification = run_isolated(f"converters.build:{step}", arguments, monitor, self._timeout_s)
-        finally:
-            self._turn.release()
+        with _turn(self._building, monitor):
+            found: Verification = self.isolated(f"converters.build:{step}", arguments, monitor)
         return found
 
     def _miss_reason(self, job: Job) -> str:
         wanted = job.key_parts
         differences = [
-            [f"{name} ({parts.get(name)}, now {value})" for name, value in wanted.items() if parts.get(name) != value]
+            [
+                f"{name} ({parts.get(name)}, now {value})"
+                for name, value in wanted.items()
+                if parts.get(name) != value
+            ]
             for entry in self.cache.entries()
             if entry.manifest and (parts := entry.manifest.key_parts).get("model") == wanted["model"]
         ]
         if not differences:
             return "no plan is cached for this graph and these weights"
-        return f"the nearest plan for this model differs in {', '.join(min(differences, key=len))}"
+        nearest = min(differences, key=len)
+        return f"the nearest plan for this model differs in {', '.join(nearest)}"
+
+
+@contextmanager
+def _turn(places: threading.Semaphore, monitor: Monitor) -> Iterator[None]:
+    while not places.acquire(timeout=0.05):
+        monitor.check()
+    try:
+        yield
+    finally:
+        places.release()
 
 
 def _check_path(directory: Path, job: Job) -> Path:

@@ -62,14 +62,18 @@ class _Search:
 
     def given_is_rejected(self, point: Point, rejection: str) -> ConversionError:
         sizes = ", ".join(f"{name}={size}" for name, size in point.items())
-        return ConversionError(f"the model rejects {sizes}; change `shape`, `dim` or `values`. It said: {rejection}")
+        return ConversionError(
+            f"the model rejects {sizes}; change `shape`, `dim` or `values`. It said: {rejection}"
+        )
 
     def find_start(self, *, keep_given: bool) -> Point | None:
         if not self._reference.can_run:
             return None
         given = self.given("opt") if keep_given else {}
         first_rejection = None
-        for guess in itertools.islice(self._guesses([n for n in self._variables if n not in given]), _MOST_GUESSES):
+        for guess in itertools.islice(
+            self._guesses([n for n in self._variables if n not in given]), _MOST_GUESSES
+        ):
             point = {**guess, **given}
             if self._affordable(point, given) and self._reference.settle_style(self._layout.specs_at(point)):
                 return point

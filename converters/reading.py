@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto
 
 from converters.errors import ConversionError
 from converters.graphs import all_tensors
-from converters.source import Source, content_digest, lookalike
+from converters.source import Source, content_digest, is_confined, lookalike, relative_path
 
 _PROTOBUF_LIMIT_BYTES = 2**31 - 1
 
@@ -43,8 +43,7 @@ def external_fields(tensor: TensorProto) -> dict[str, str] | None:
 def weight_locations(model: ModelProto) -> list[str]:
     locations = sorted({fields["location"] for fields in map(external_fields, all_tensors(model)) if fields})
     for location in locations:
-        path = relative_path(location)
-        if not path.name or path.is_absolute() or ".." in path.parts or "\0" in location:
+        if not is_confined(location):
             raise ConversionError(
                 f"the weight path {location!r} leaves the model's folder; save the model again with its "
                 "weights beside it"
@@ -52,9 +51,8 @@ def weight_locations(model: ModelProto) -> list[str]:
     return locations
 
 
-def relative_path(location: str) -> PurePosixPath:
-    """Exporters on Windows write backslashes."""
-    return PurePosixPath(location.replace("\\", "/"))
+def weight_locations_in(path: Path) -> list[str]:
+    return weight_locations(load_graph(path, path.name))
 
 
 def read_local(path: Path) -> Source:
@@ -65,7 +63,9 @@ def read_local(path: Path) -> Source:
     def find(location: str) -> Path | None:
         file = (path.parent / relative_path(location)).resolve()
         if not any(file.is_relative_to(home) for home in homes):
-            raise ConversionError(f"the weight file {location!r} links outside the model's folder; copy it in")
+            raise ConversionError(
+                f"the weight file {location!r} links outside the model's folder; copy it in"
+            )
         return file if file.is_file() else None
 
     model = load_graph(path, str(path))
@@ -82,9 +82,13 @@ def read_upload(files: Mapping[str, Path]) -> Source:
     def find(location: str) -> Path | None:
         path = relative_path(location)
         # Most clients send a file's name without its folder.
-        return others.get(path) or (others.get(PurePosixPath(path.name)) if wanted.count(path.name) == 1 else None)
+        return others.get(path) or (
+            others.get(PurePosixPath(path.name)) if wanted.count(path.name) == 1 else None
+        )
 
-    weights = _find_weights(model, find, f"send it as another `model` part. The upload held {list(files)[:20]}")
+    weights = _find_weights(
+        model, find, f"send it as another `model` part. The upload held {list(files)[:20]}"
+    )
     if unused := [str(other) for other, path in others.items() if path not in weights.values()]:
         raise ConversionError(f"{name!r} does not use the file {unused[0]!r}; upload the model without it")
     return Source(name, files[name], weights, content_digest(files[name], weights))

@@ -11,7 +11,11 @@ from engines.signature import CORNERS, Range
 DEFAULT_MAX_BATCH_SIZE = 64
 DEFAULT_TOLERANCE = 0.005
 
-_EXAMPLES = {"shape": "ids=1x1:8x128:32x512", "dim": "sequence_length=1:128:512", "values": "size=1x1:8x8:64x64"}
+_EXAMPLES = {
+    "shape": "ids=1x1:8x128:32x512",
+    "dim": "sequence_length=1:128:512",
+    "values": "size=1x1:8x8:64x64",
+}
 _LEAVE_THE_ENGINE_ALONE = {"tolerance", "verbosity"}
 
 
@@ -32,7 +36,10 @@ class Recipe(Options, frozen=True):
         description="Most rows in one request and in one batch. Default 64, or what `shape` or `dim` gives.",
     )
     workspace: Size = Field(
-        4 << 30, ge=1, le=1 << 50, description="TensorRT's limit on scratch memory, like 512MiB. Default 4GiB."
+        4 << 30,
+        ge=1,
+        le=1 << 50,
+        description="TensorRT's limit on scratch memory, like 512MiB. Default 4GiB.",
     )
     shape: Repeatable = Field((), description="An input's shape: NAME=1x3x224x224, or NAME=MIN:OPT:MAX.")
     dim: Repeatable = Field((), description="A named dimension's range in every input: NAME=MIN:OPT:MAX.")
@@ -40,7 +47,9 @@ class Recipe(Options, frozen=True):
         (), description="The values of an input that holds a shape: NAME=4x4, or NAME=MIN:OPT:MAX."
     )
     tolerance: float | None = Field(
-        None, ge=0, description="Largest relative L2 error per output that verification accepts. Default 0.005."
+        None,
+        ge=0,
+        description="Largest relative L2 error per output that verification accepts. Default 0.005.",
     )
     optimization_level: int | None = Field(
         None, ge=0, le=5, description="0 builds fastest, 5 searches longest for fast kernels. Default 3."

@@ -64,7 +64,7 @@ class Reference:
     def settle_style(self, specs: Sequence[InputSpec]) -> bool:
         """Picks the liveliest inputs that give finite outputs at the usual shape. False if none runs."""
         accepted: list[Style] = []
-        for self.style in get_args(Style):  # noqa: B020
+        for self.style in get_args(Style):
             if trial := self.attempt(specs, "opt"):
                 if all(map(is_finite, trial.outputs.values())):
                     return True
@@ -72,7 +72,9 @@ class Reference:
         self.style = accepted[0] if accepted else "varied"
         return bool(accepted)
 
-    def generate(self, specs: Sequence[InputSpec], corner: Corner, rows: int | None, seed: int = 0) -> Tensors:
+    def generate(
+        self, specs: Sequence[InputSpec], corner: Corner, rows: int | None, seed: int = 0
+    ) -> Tensors:
         random = np.random.default_rng(seed)
         inputs = {}
         for spec in specs:

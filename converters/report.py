@@ -51,7 +51,9 @@ class Verification(Struct, frozen=True, kw_only=True):
                 detail = error.fault or f"its relative error is {error.relative_l2:.3g}, above {tolerance:g}"
                 reason = f"output {name!r} differs from the original model's: {detail}"
         max_error = max(error.relative_l2 for error in self.outputs.values())
-        return structs.replace(self, passed=not reason, reason=reason, max_error=max_error, tolerance=tolerance)
+        return structs.replace(
+            self, passed=not reason, reason=reason, max_error=max_error, tolerance=tolerance
+        )
 
 
 class SegmentReport(Struct, frozen=True):
@@ -78,11 +80,13 @@ class EngineReport(Struct, frozen=True, kw_only=True):
 
 def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
     signature = manifest.signature
-    ranges = {}
+    ranges: dict[str, dict[str, list[int]]] = {}
     for spec in signature.inputs:
         ranges[spec.name] = {corner: list(spec.shape_at(corner)) for corner in CORNERS}
         if spec.values is not None:
-            ranges[spec.name] |= {f"{corner}_values": [v.at(corner) for v in spec.values] for corner in CORNERS}
+            ranges[spec.name] |= {
+                f"{corner}_values": [v.at(corner) for v in spec.values] for corner in CORNERS
+            }
     return EngineReport(
         key=manifest.key,
         builder=manifest.builder,

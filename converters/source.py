@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from engines.files import file_digest
 
@@ -53,6 +53,16 @@ class Source:
     digest: str
     is_engine: bool = False
     """A prebuilt engine that the operator named. Never true of an upload."""
+
+
+def relative_path(location: str) -> PurePosixPath:
+    """Exporters on Windows write backslashes."""
+    return PurePosixPath(location.replace("\\", "/"))
+
+
+def is_confined(location: str) -> bool:
+    path = relative_path(location)
+    return bool(path.name) and not path.is_absolute() and ".." not in path.parts and "\0" not in location
 
 
 def content_digest(graph: Path, weights: Mapping[str, Path]) -> str:

@@ -40,11 +40,13 @@ def stage(source: Source, directory: Path) -> ModelProto:
             if len(raw := tensor.raw_data) > _INLINE_BYTES:
                 _move_out(tensor, iter([raw]), weights)
     if content_digest(source.graph, source.weights) != source.digest:
-        raise ConversionError(f"{source.name!r} has changed since it was first read; convert or upload it again")
+        raise ConversionError(
+            f"{source.name!r} has changed since it was first read; convert or upload it again"
+        )
     # A fresh copy, since protobuf keeps the memory of cleared fields.
-    model = ModelProto.FromString(model.SerializeToString())
-    _normalise(model)
-    return model
+    light: ModelProto = ModelProto.FromString(model.SerializeToString())
+    _normalise(light)
+    return light
 
 
 def save_graph(model: ModelProto, path: Path) -> Path:
@@ -75,7 +77,9 @@ def _normalise(model: ModelProto) -> None:
 
 def _size_bytes(tensor: TensorProto) -> int:
     if tensor.data_type not in BY_ONNX_CODE or min(tensor.dims, default=0) < 0:
-        raise ConversionError(f"the weight {tensor.name!r} has no usable type or shape; export the model again")
+        raise ConversionError(
+            f"the weight {tensor.name!r} has no usable type or shape; export the model again"
+        )
     return BY_ONNX_CODE[tensor.data_type].size_bytes(math.prod(tensor.dims))
 
 

@@ -95,7 +95,9 @@ def candidates(flavour: Flavour, gpu: Gpu) -> Iterator[Target]:
     """A portable engine where it fits, so that hosts with and without a GPU share one."""
     architectures = ["current"]
     if flavour.is_rtx:
-        architectures = ["portable"] if gpu.capability in PORTABLE_CAPABILITIES else ["current", "portable", "sm80"]
+        architectures = (
+            ["portable"] if gpu.capability in PORTABLE_CAPABILITIES else ["current", "portable", "sm80"]
+        )
     return (Target(flavour, flavour.name, gpu, architecture) for architecture in architectures)
 
 

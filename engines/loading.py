@@ -27,7 +27,7 @@ def open_runner(plan: Plan, device_index: int = 0) -> Runner:
 
 def warm_up(runner: Runner, signature: Signature) -> None:
     """Pays the first run's costs, in every slot, before a caller can."""
-    inputs: Tensors = {spec.name: _filler(spec, "opt") for spec in signature.inputs}
+    inputs: Tensors = {spec.name: filler(spec, "opt") for spec in signature.inputs}
     try:
         for _ in range(runner.slots):
             runner.submit([inputs])
@@ -37,7 +37,8 @@ def warm_up(runner: Runner, signature: Signature) -> None:
         pass  # Some models take only real data. Their first caller warms them.
 
 
-def _filler(spec: InputSpec, corner: Corner) -> Array:
+def filler(spec: InputSpec, corner: Corner) -> Array:
+    """The plainest valid input: ones, or the first entry of a table."""
     shape = spec.shape_at(corner)
     if spec.values is not None:
         return np.array([value.at(corner) for value in spec.values], spec.type.dtype).reshape(shape)

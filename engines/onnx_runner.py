@@ -15,7 +15,9 @@ from engines.runner import BlockingRunner
 
 _FATAL_ONLY = 4
 _NATIVE_TYPE = re.compile(r"tensor\((bool|string|double|float|float16|u?int(8|16|32|64))\)")
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?"
+)
 
 
 def _usable_cores() -> int:

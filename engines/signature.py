@@ -78,6 +78,10 @@ class Signature(Struct, frozen=True, dict=True):
     def batching(self) -> bool:
         return self.unbatched_reason is None
 
+    @property
+    def tensors(self) -> tuple[InputSpec | OutputSpec, ...]:
+        return (*self.inputs, *self.outputs)
+
     @cached_property
     def input_by_name(self) -> dict[str, InputSpec]:
         return {spec.name: spec for spec in self.inputs}
@@ -85,6 +89,10 @@ class Signature(Struct, frozen=True, dict=True):
     @cached_property
     def output_by_name(self) -> dict[str, OutputSpec]:
         return {spec.name: spec for spec in self.outputs}
+
+    @cached_property
+    def takes_strings(self) -> bool:
+        return any(spec.type.kind == "bytes" for spec in self.inputs)
 
     @cached_property
     def _value_checked(self) -> list[InputSpec]:
@@ -145,7 +153,9 @@ class Signature(Struct, frozen=True, dict=True):
 
 
 def _outside(spec: InputSpec, shape: Shape, advice: str) -> str:
-    return f"input {spec.name!r} has shape {list(shape[:16])}, but the model takes {spec.describe()}: {advice}"
+    return (
+        f"input {spec.name!r} has shape {list(shape[:16])}, but the model takes {spec.describe()}: {advice}"
+    )
 
 
 def _advice(axis: int, size: int, dim: Range) -> str:

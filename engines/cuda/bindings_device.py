@@ -43,7 +43,7 @@ class BindingsDevice(Device):
 
     def allocate_pinned(self, size_bytes: int) -> Array:
         address = int(call(driver.cuMemHostAlloc, size_bytes, 0))
-        return np.frombuffer((ctypes.c_uint8 * size_bytes).from_address(address), np.uint8)
+        return np.frombuffer(memoryview((ctypes.c_uint8 * size_bytes).from_address(address)), np.uint8)
 
     def free_pinned(self, memory: Array) -> None:
         call(driver.cuMemFreeHost, memory.ctypes.data)

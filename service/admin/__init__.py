@@ -1,0 +1,1 @@
+"""The routes that upload and manage models."""

@@ -1,0 +1,47 @@
+"""What the admin routes say of versions and models."""
+
+from typing import Any
+
+import msgspec
+
+from service.catalog import Catalog
+from service.store.records import State, VersionRecord
+
+_STATES: dict[str, State] = {"queued": "queued", "verifying": "verifying", "warming": "verifying"}
+
+
+def version_status(catalog: Catalog, record: VersionRecord) -> dict[str, Any]:
+    key = (record.name, record.version)
+    state: State = record.state
+    stage, progress, error = None, float(record.state != "queued"), record.error
+    if work := catalog.builds.get(key) or catalog.registry.loading.get(key):
+        if key in catalog.builds or work.activity.stage not in ("queued", "warming"):
+            stage, progress, error = work.activity.stage, round(work.activity.progress, 3), None
+            state = _STATES.get(stage, "building")
+    elif failure := catalog.registry.failures.get(key):
+        state, error = "failed", failure.message
+    return {
+        "name": record.name,
+        "version": record.version,
+        "state": state,
+        "stage": stage,
+        "progress": progress,
+        "error": error,
+        "runs_on": catalog.converter.target.runs_on,
+        "created": record.created,
+        "files": record.files,
+        "options": record.options,
+        "engine": msgspec.to_builtins(record.engine),
+        "verification": msgspec.to_builtins(record.verification),
+    }
+
+
+def model_status(catalog: Catalog, name: str) -> dict[str, Any]:
+    versions = [version_status(catalog, record) for record in catalog.stored_versions(name)]
+    serving = catalog.registry.serving.get(name)
+    return {
+        "name": name,
+        "serving": serving and serving.version,
+        "pinned": catalog.repository.pinned(name),
+        "versions": versions,
+    }

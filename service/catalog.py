@@ -1,0 +1,226 @@
+"""Keeps what is loaded in step with what is stored: builds new versions, swaps, pins and deletes."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from converters.errors import CancelledError, ConversionError
+from converters.pipeline import Converter
+from engines.errors import TrtserveError
+from service.errors import NotFoundError, UnavailableError
+from service.serving.loader import Activity, Loaded, Loader
+from service.serving.registry import Key, Loading, Registry
+from service.serving.served_model import ServedModel
+from service.settings import Settings
+from service.store.records import VersionRecord
+from service.store.repository import Repository, unknown_model
+
+logger = logging.getLogger("trtserve")
+
+_LOAD_WAIT_S = 10
+_RETRY_AFTER_S = 30
+_SPARE_VERSIONS = 2
+"""How many versions of a model stay loaded, beside the one that serves, after being asked for by number."""
+
+
+class Catalog:
+    """Lives on the event loop. The repository is the truth, and `_reconcile` alone changes what serves."""
+
+    def __init__(self, repository: Repository, converter: Converter, settings: Settings) -> None:
+        self.repository, self.converter = repository, converter
+        self.registry = Registry(Loader(repository, converter, settings))
+        self.builds: dict[Key, Loading] = {}
+        """New versions, until each has failed or taken its place."""
+        self.is_ready = False
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._reported: set[Key] = set()
+
+    async def start(self, required: Sequence[VersionRecord] = ()) -> None:
+        """Loads what served before and resumes cut-short builds. Raises if a required version fails."""
+        names = self.repository.names()
+        for name in names:
+            for record in self.repository.versions(name):
+                if record.state == "queued":
+                    self.build(record)
+        await asyncio.gather(*map(self._reconcile, names), *map(self.wait_for, required))
+        for record in required:
+            if failure := self.registry.failures.get((record.name, record.version)):
+                raise ConversionError(failure.message)
+
+    async def stop_building(self) -> None:
+        self.is_ready = False
+        await self.registry.stop_loading()
+
+    async def close(self) -> None:
+        await self.stop_building()
+        if self.builds:
+            await asyncio.wait([build.task for build in self.builds.values()])
+        await self.registry.close()
+
+    def build(self, record: VersionRecord) -> None:
+        if (key := (record.name, record.version)) not in self.builds:
+            activity = self._activity(record)
+            self.builds[key] = Loading(activity, asyncio.create_task(self._build(record, activity)))
+
+    async def wait_for(self, record: VersionRecord) -> None:
+        """Returns once a new version is ready, and serving if it is the one to serve."""
+        key = (record.name, record.version)
+        if build := self.builds.get(key):
+            await asyncio.wait([build.task])
+        record = self.repository.version(*key)
+        if record.state == "failed":
+            raise ConversionError(record.error)
+        if record.state == "queued":
+            raise UnavailableError(
+                f"the build of version {record.version} was stopped; it resumes at the next start"
+            )
+
+    async def find(self, name: str, version: int | None) -> ServedModel:
+        """Loads a stored version if need be. The caller counts itself in `users` before it next awaits."""
+        found = self.registry.serving.get(name) if version is None else self._if_ready((name, version))
+        if found is not None:
+            return found
+        record = self._record_to_serve(name, version)
+        key = (name, record.version)
+        if (failure := self.registry.failures.get(key)) and time.monotonic() < failure.at + _RETRY_AFTER_S:
+            raise UnavailableError(
+                f"version {record.version} of model {name!r} did not load: {failure.message}"
+            )
+        try:
+            async with asyncio.timeout(_LOAD_WAIT_S):
+                await self._load(record)
+                await self._reconcile(name, spare=record.version)
+        except TimeoutError:
+            raise UnavailableError(f"model {name!r} is still loading; try again shortly") from None
+        except TrtserveError as error:
+            raise UnavailableError(
+                f"version {record.version} of model {name!r} did not load: {error}"
+            ) from None
+        return await self.find(name, version)
+
+    def can_serve(self, name: str, version: int | None) -> bool:
+        if version is None:
+            return name in self.registry.serving
+        key = (name, version)
+        ready = any(r.version == version and r.state == "ready" for r in self.repository.versions(name))
+        return ready and not any(key in busy for busy in (self.registry.loading, self.registry.failures))
+
+    async def pin(self, name: str, version: int | None) -> None:
+        """Loads first, so that a version which cannot load never replaces one that serves."""
+        ready = [record for record in self.stored_versions(name) if record.state == "ready"]
+        wanted = ready[-1:] if version is None else [self.repository.require_ready(name, version)]
+        async with self._locks[name]:
+            for record in wanted:
+                try:
+                    await self._load(record)
+                except CancelledError:
+                    raise
+                except TrtserveError as error:
+                    raise ConversionError(f"version {record.version} did not load: {error}") from None
+            await asyncio.to_thread(self.repository.pin, name, version)
+        await self._reconcile(name)
+
+    async def delete(self, name: str, version: int | None) -> None:
+        records = self.stored_versions(name) if version is None else [self.repository.version(name, version)]
+        keys = [(name, record.version) for record in records]
+        builds = [self.builds[key] for key in keys if key in self.builds]
+        for build in builds:
+            build.activity.monitor.cancelled.set()
+        await asyncio.to_thread(self.repository.remove, name, [number for _, number in keys])
+        await self.registry.cancel(keys)
+        if builds:
+            await asyncio.wait([build.task for build in builds])
+        await self._reconcile(name)
+        await self.registry.drained(name)
+        for key in keys:
+            self.registry.failures.pop(key, None)
+            self._reported.discard(key)
+
+    def stored_versions(self, name: str) -> list[VersionRecord]:
+        if records := self.repository.versions(name):
+            return records
+        raise unknown_model(name)
+
+    def _if_ready(self, key: Key) -> ServedModel | None:
+        loaded = self.registry.loaded.get(key)
+        return loaded.model if loaded and key in self._reported else None
+
+    def _record_to_serve(self, name: str, version: int | None) -> VersionRecord:
+        if version is None:
+            records = self.stored_versions(name)
+            queued = [record.version for record in records if record.state == "queued"]
+            version = self.repository.version_to_serve(name) or max(queued, default=records[-1].version)
+        record = self.repository.version(name, version)
+        if record.state == "queued":
+            raise UnavailableError(f"model {name!r} is still building version {version}; try again shortly")
+        if record.state == "failed":
+            raise NotFoundError(
+                f"model {name!r} has no available versions here: version {version} failed to build. "
+                f"/admin/models/{name} says why"
+            )
+        return record
+
+    def _activity(self, record: VersionRecord) -> Activity:
+        return Activity(self.repository.log_path(record.name, record.version))
+
+    async def _build(self, record: VersionRecord, activity: Activity) -> None:
+        key = (record.name, record.version)
+        logger.info("%s version %d is building", *key)
+        try:
+            try:
+                await self._load(record, activity)
+            except (CancelledError, NotFoundError):
+                pass
+            except (TrtserveError, OSError) as error:
+                self.registry.failures.pop(key, None)
+                await asyncio.to_thread(self.repository.update, *key, state="failed", error=str(error))
+            await self._reconcile(record.name, finished=record.version)
+        except NotFoundError:
+            pass  # Deleted meanwhile.
+        except (TrtserveError, OSError) as error:
+            logger.error("the outcome of %s version %d could not be stored: %s", *key, error)
+        finally:
+            del self.builds[key]
+
+    async def _load(self, record: VersionRecord, activity: Activity | None = None) -> Loaded:
+        """Also stores how this process came by the engine, the first time and after any rebuild."""
+        key = (record.name, record.version)
+        is_fresh = key not in self.registry.loaded
+        loaded = await self.registry.load(record, activity or self._activity(record))
+        conversion = loaded.conversion
+        if key not in self._reported or (is_fresh and not conversion.cache_hit):
+            changes: dict[str, Any] = {
+                "state": "ready",
+                "engine": conversion.engine,
+                "verification": conversion.verification,
+            }
+            try:
+                await asyncio.to_thread(self.repository.update, *key, **changes)
+            except OSError:
+                if record.state != "ready":  # A full disk must not keep a stored model from serving.
+                    raise
+            self._reported.add(key)
+        return await self.registry.load(record, self._activity(record))
+
+    async def _reconcile(self, name: str, finished: int | None = None, spare: int | None = None) -> None:
+        """Serves the version that the repository says should serve, and unloads the rest."""
+        async with self._locks[name]:
+            before = self.registry.serving.get(name)
+            with suppress(TrtserveError):  # The registry has logged it, and requests will be told.
+                if (version := self.repository.version_to_serve(name)) is not None:
+                    loaded = await self._load(self.repository.version(name, version))
+                    self.registry.serving[name] = loaded.model
+            stored = {record.version for record in self.repository.versions(name)}
+            keep = {number for model, number in self.builds if model == name} - {finished}
+            if now := self.registry.serving.get(name):
+                keep.add(now.version)
+            if spare is not None:
+                others = [n for model, n in self.registry.loaded if model == name and n not in {*keep, spare}]
+                keep.update([*others, spare][-_SPARE_VERSIONS:])
+            self.registry.unload(name, keep & stored)
+            if now is not None and now is not before:
+                logger.info("%s version %d is serving, on %s", name, now.version, now.plan.runs_on)

@@ -1,0 +1,47 @@
+"""The `trtserve` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import json
+import logging
+import sys
+
+from converters.errors import OptionError
+from engines.errors import TrtserveError
+from service import __version__
+
+_COMMANDS = {
+    "serve": "Serve the data directory's models, and any named here.",
+    "convert": "Build a model into the engine cache.",
+    "inspect": "Show a model's inputs, outputs and operators, and what TensorRT takes.",
+    "push": "Upload a model to a running server, and follow its build.",
+    "cache": "List or prune the engine cache.",
+    "doctor": "Check the driver, the GPU and the libraries by building and running a tiny engine.",
+}
+
+
+def main() -> int:
+    top = argparse.ArgumentParser(
+        prog="trtserve",
+        description="Turns ONNX models into checked, cached TensorRT engines, and serves them.",
+        epilog="commands:\n" + "\n".join(f"  {name:16}{text}" for name, text in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=f"trtserve {__version__}")
+    top.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see `trtserve COMMAND --help`")
+    name = top.parse_args(sys.argv[1:2]).command
+    # Only the chosen command is imported, which keeps build-only libraries out of the server.
+    command = importlib.import_module(f"service.cli.{name.replace('-', '_')}")
+    parser = argparse.ArgumentParser(prog=f"trtserve {name}", description=_COMMANDS[name], allow_abbrev=False)
+    command.configure(parser)
+    arguments = parser.parse_intermixed_args(sys.argv[2:])
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        return int(command.run(arguments) or 0)
+    except (TrtserveError, OSError) as error:
+        print(f"trtserve {name}: {error}", file=sys.stderr)
+        if getattr(arguments, "json", False):
+            print(json.dumps({"error": str(error)}))
+        return 2 if isinstance(error, OptionError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,40 @@
+"""Flags derived from option declarations, and the MODEL argument."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from converters.options import Options
+
+MODEL_HELP = "an ONNX file, or hf://OWNER/REPO/PATH.onnx"
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, options: type[Options], title: str, only: Collection[str] | None = None
+) -> None:
+    group = parser.add_argument_group(title)
+    for name, field in options.model_fields.items():
+        if only is None or name in only:
+            how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+            if field.annotation is not bool:
+                how = {"action": "append" if options.is_repeatable(name) else "store", "metavar": "VALUE"}
+            group.add_argument(f"--{name.replace('_', '-')}", default=None, help=field.description, **how)
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document, and nothing else")
+
+
+def given(arguments: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
+    return {
+        name: value for name in options.model_fields if (value := getattr(arguments, name, None)) is not None
+    }
+
+
+def model_path(model: str) -> Path:
+    if model.strip().lower().startswith("hf://"):
+        from service.cli.hub import download
+
+        return download(model.strip()[len("hf://") :])
+    return Path(model).expanduser()

@@ -1,0 +1,50 @@
+"""trtserve convert"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from converters.errors import ConversionError, OptionError
+from converters.host import HostOptions
+from converters.reading import read_local
+from converters.recipe import Recipe
+from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.display import build_monitor, print_json, print_summary
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="also write the bare serialized engine"
+    )
+    add_json_flag(parser)
+    add_flags(parser, Recipe, "build options")
+    add_flags(parser, HostOptions, "host")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    host = HostOptions.from_environment(given(arguments, HostOptions))
+    recipe = Recipe.parse(given(arguments, Recipe))
+    source = read_local(model_path(arguments.model))
+    converter = host.converter(serving=False)
+    if output := arguments.output:
+        if converter.target.flavour is None:
+            raise OptionError("-o writes a TensorRT engine, and the back end onnxruntime builds none")
+        if output.is_dir() or not output.absolute().parent.is_dir():
+            raise OptionError(f"-o: {output} must name a file in a folder that exists")
+        if output.exists() and any(map(output.samefile, (source.graph, *source.weights.values()))):
+            raise OptionError(f"-o would overwrite the model's own file {output}; choose another name")
+    with (
+        build_monitor(show_log=arguments.verbosity is not None) as monitor,
+        converter.convert(source, recipe, monitor) as plan,
+    ):
+        if output:
+            if plan.engine_path is None:
+                raise ConversionError("the model is not one TensorRT engine, so there is none to write")
+            shutil.copyfile(plan.engine_path, output)
+    status = msgspec.to_builtins(
+        {"runs_on": plan.runs_on, "engine": plan.engine, "verification": plan.verification}
+    )
+    (print_json if arguments.json else print_summary)(status)

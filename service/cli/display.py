@@ -1,0 +1,90 @@
+"""Progress bars, tables and summaries. Names from a model are printed as text, never as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
+from rich.table import Table
+from rich.text import Text
+
+from converters.isolation import Monitor, Progress
+from engines.sizes import format_size
+
+
+def printable(value: object) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on standard error, or a line for each stage where that is not a terminal."""
+    console, stages = Console(stderr=True), [""]
+    columns = TextColumn("{task.description:16}", markup=False), BarColumn(), TaskProgressColumn()
+    with Bar(
+        *columns, TimeElapsedColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=1)
+
+        def advance(stage: str, fraction: float) -> None:
+            bar.update(task, description=printable(stage), completed=fraction)
+            if stage != stages[-1] and not console.is_terminal:
+                print(f"{printable(stage)}...", file=sys.stderr)
+            stages[-1] = stage
+
+        yield advance
+
+
+@contextmanager
+def build_monitor(*, show_log: bool) -> Iterator[Monitor]:
+    """The log is shown on request, and otherwise only if the build fails."""
+    lines: list[str] = []
+    try:
+        with progress_bar() as advance:
+            yield Monitor(
+                advance, (lambda line: print(printable(line), file=sys.stderr)) if show_log else lines.append
+            )
+    except Exception:
+        print(*map(printable, lines[-20:]), sep="\n", file=sys.stderr)
+        raise
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(columns))
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_summary(status: Mapping[str, Any]) -> None:
+    """The `engine` and `verification` of a version's status."""
+    engine, verification = status["engine"], status["verification"]
+    origin = "from the cache" if engine["cache_hit"] else f"built in {engine['build_seconds']:g} s"
+    batching = f"callers share batches of up to {engine['max_batch_size']} rows"
+    verdict = f"no: {verification['reason']}"
+    if verification["passed"]:
+        what = "the engine" if verification["engine_executed"] else "the prepared graph (no engine was run)"
+        verdict = f"{what} matches the original to {verification['max_error']:.2g}"
+    rows = [
+        ("engine", f"{engine['key']}, {format_size(engine['size_bytes'])}, {origin}"),
+        ("builder", f"{engine['builder']}, target {engine['target']}"),
+        ("runs on", status["runs_on"] + (" (the CPU)" if status["runs_on"] == "onnxruntime" else "")),
+        *(("input", f"{name} from {r['min']} to {r['max']}") for name, r in engine["ranges"].items()),
+        ("batching", batching if engine["batching"] else f"no: {engine['batching_reason']}"),
+        ("verified", verdict),
+        *(("note", note) for note in engine["notes"]),
+    ]
+    print_table(("", ""), rows)

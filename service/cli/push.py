@@ -1,0 +1,130 @@
+"""trtserve push"""
+
+import argparse
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from converters.errors import ConversionError, OptionError
+from converters.isolation import Progress
+from converters.reading import read_local
+from converters.recipe import Recipe
+from engines.errors import TrtserveError
+from service.auth import read_token, token_path
+from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.display import print_json, print_summary, progress_bar
+from service.errors import RequestError
+from service.settings import Settings
+from service.store.repository import check_name
+
+_POLL_S = 0.2
+_CHUNK_BYTES = 1 << 20
+_TIMEOUT = httpx.Timeout(600, connect=10)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the name to serve it under")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server. Default %(default)s")
+    add_json_flag(parser)
+    title = "token (for a server on this machine, the data directory's is the default)"
+    add_flags(parser, Settings, title, only=("admin_token", "data_dir"))
+    add_flags(parser, Recipe, "build options")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = given(arguments, Recipe)
+    Recipe.parse(options)
+    try:
+        check_name(arguments.name)
+    except RequestError as error:
+        raise OptionError(str(error)) from None
+    url = arguments.url.strip() if "://" in arguments.url else f"http://{arguments.url.strip()}"
+    source = read_local(model_path(arguments.model))
+    files = {source.name: source.graph, **source.weights}
+    try:
+        headers = {"authorization": f"Bearer {_token(arguments, url)}"}
+        with (
+            httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT) as client,
+            progress_bar() as advance,
+        ):
+            _document(client.get("/admin/engines"))  # A wrong token is found before gigabytes are sent.
+            status = _upload(client, arguments.name, files, options, advance)
+            while status["state"] not in ("ready", "failed"):
+                advance(status["stage"] or status["state"], status["progress"])
+                time.sleep(_POLL_S)
+                status = _document(client.get(f"/admin/models/{arguments.name}/versions/{status['version']}"))
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        if isinstance(error, TrtserveError):
+            raise
+        raise TrtserveError(
+            f"cannot talk to {url} ({error}); check --url, and that the server runs"
+        ) from None
+    if status["state"] == "failed":
+        raise ConversionError(f"version {status['version']} failed: {status['error']}")
+    if arguments.json:
+        print_json(status)
+    else:
+        print(f"{status['name']} version {status['version']} is ready")
+        print_summary(status)
+
+
+def _token(arguments: argparse.Namespace, url: str) -> str:
+    settings = Settings.from_environment(given(arguments, Settings))
+    if settings.admin_token:
+        return settings.admin_token
+    path = token_path(settings.data_dir)
+    # This machine's token is not sent elsewhere unless the user points at it.
+    if path.exists() and (arguments.data_dir or urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")):
+        return read_token(path)
+    raise OptionError("give the server's token with --admin-token or TRTSERVE_ADMIN_TOKEN")
+
+
+def _upload(
+    client: httpx.Client, name: str, files: Mapping[str, Path], options: Mapping[str, Any], advance: Progress
+) -> Any:
+    total = sum(path.stat().st_size for path in files.values())
+    fields = {key: value if isinstance(value, list) else str(value) for key, value in options.items()}
+    request = client.build_request(
+        "POST",
+        f"/admin/models/{name}",
+        data=fields,
+        files=[("model", (label, _LazyFile(path))) for label, path in files.items()],  # type: ignore[misc]
+    )
+
+    def counted() -> Iterator[bytes]:
+        sent = 0
+        for chunk in request.stream:  # type: ignore[union-attr]
+            sent += len(chunk)
+            advance("uploading", min(sent / total, 1))
+            yield chunk
+
+    return _document(client.post(request.url, content=counted(), headers=request.headers))
+
+
+class _LazyFile:
+    """Open only while it is read, since a model may have more weight files than a process may open."""
+
+    def __init__(self, path: Path) -> None:
+        self._chunks = self._read(path)
+
+    def read(self, size: int = -1) -> bytes:
+        return next(self._chunks, b"")
+
+    @staticmethod
+    def _read(path: Path) -> Iterator[bytes]:
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+
+
+def _document(response: httpx.Response) -> Any:
+    document = response.json()
+    if not response.is_success:
+        fault = document.get("error") if isinstance(document, dict) else None
+        raise TrtserveError(f"the server answered {response.status_code}: {fault or response.text[:200]}")
+    return document

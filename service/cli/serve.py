@@ -1,0 +1,59 @@
+"""trtserve serve"""
+
+import argparse
+import logging
+import re
+from pathlib import Path
+
+from converters.errors import OptionError
+from converters.recipe import Recipe
+from service.catalog import Catalog
+from service.cli.arguments import MODEL_HELP, add_flags, given, model_path
+from service.cli.curl_example import curl_example
+from service.errors import RequestError
+from service.server import serve
+from service.settings import Settings
+from service.store.repository import check_name
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Every flag is also an environment variable: --data-dir is TRTSERVE_DATA_DIR."
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="[NAME=]MODEL",
+        help=f"{MODEL_HELP}, or a TensorRT engine. Served under its stem unless named",
+    )
+    add_flags(parser, Settings, "server")
+    add_flags(parser, Recipe, "build options, for the models named here")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    logging.getLogger("trtserve").setLevel(logging.INFO)
+    logging.getLogger("trtserve.tensorrt").setLevel(logging.WARNING)
+    settings = Settings.from_environment(given(arguments, Settings))
+    recipe = Recipe.from_environment(given(arguments, Recipe))
+    if given(arguments, Recipe) and not arguments.models:
+        raise OptionError("build options apply to the models named on this command line, and there is none")
+    named: dict[str, str] = {}
+    for name, model in map(_name_and_model, arguments.models):
+        if named.setdefault(name, model) != model:
+            raise OptionError(f"two models would be called {name!r}; name each, as in NAME={model}")
+
+    def show_examples(catalog: Catalog, url: str) -> None:
+        for name in named.keys() & catalog.registry.serving.keys():
+            line = curl_example(url, name, catalog.registry.serving[name].signature, bool(settings.api_key))
+            print(f"\nTry it:\n\n{line}\n", flush=True)
+
+    serve(settings, {name: model_path(model) for name, model in named.items()}, recipe, show_examples)
+
+
+def _name_and_model(argument: str) -> tuple[str, str]:
+    name, equals, model = argument.partition("=")
+    if not equals or "/" in name or Path(argument).exists():
+        return re.sub(r"[^A-Za-z0-9._-]+", "_", Path(argument).stem).lstrip("._-")[:128] or "model", argument
+    try:
+        check_name(name.strip())
+    except RequestError as error:
+        raise OptionError(str(error)) from None
+    return name.strip(), model.strip()

@@ -1,0 +1,66 @@
+"""Adds to the OpenAPI document what FastAPI cannot see: streamed bodies and the plain ASGI route."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+
+from converters.recipe import Recipe
+from service.admin.routes import Serving
+from service.protocol.envelope import InferenceRequest
+
+_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = FastAPI.openapi(app)
+    (inference, serving), schemas = msgspec.json.schema_components(
+        [InferenceRequest, Serving], ref_template="#/components/schemas/{name}"
+    )
+    document["components"] = {
+        "schemas": schemas,
+        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+    }
+    document["security"] = [{"token": []}]
+    paths = document["paths"]
+    for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        operation = {
+            "tags": ["inference"],
+            "summary": "Infer",
+            "parameters": paths[path]["get"]["parameters"],
+            "requestBody": _body("application/json", inference),
+            "responses": {"200": {"description": "The outputs"}},
+        }
+        paths[f"{path}/infer"] = {"post": operation}
+    paths["/admin/models/{name}"]["post"]["requestBody"] = _body("multipart/form-data", _upload_schema())
+    paths["/admin/models/{name}/serving"]["put"]["requestBody"] = _body("application/json", serving)
+    for operations in paths.values():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {
+                "description": "An error",
+                **_content("application/json", _ERROR),
+            }
+    return document
+
+
+def _upload_schema() -> dict[str, Any]:
+    options = {
+        name: {"description": field.description}
+        | (
+            {"type": "array", "items": {"type": "string"}}
+            if Recipe.is_repeatable(name)
+            else {"type": "string"}
+        )
+        for name, field in Recipe.model_fields.items()
+    }
+    files = {"model": {"type": "array", "items": {"type": "string", "format": "binary"}}}
+    return {"type": "object", "required": ["model"], "properties": options | files}
+
+
+def _content(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"content": {media_type: {"schema": schema}}}
+
+
+def _body(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"required": True, **_content(media_type, schema)}

@@ -1,0 +1,1 @@
+"""What is loaded: models, their queues and their workers."""

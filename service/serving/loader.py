@@ -1,0 +1,78 @@
+"""Takes a stored version through the converter to a warmed model. Blocks, so it runs on its own thread."""
+
+import asyncio
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from converters.isolation import Monitor
+from converters.pipeline import Conversion, Converter
+from converters.recipe import Recipe
+from converters.source import Source
+from engines.plan import Plan
+from service.serving.served_model import ServedModel
+from service.settings import Settings
+from service.store.records import Contents, VersionRecord
+from service.store.repository import Repository
+
+_LOG_LIMIT_BYTES = 64 << 20
+
+
+@dataclass
+class Loaded:
+    model: ServedModel
+    conversion: Conversion
+    resources: ExitStack
+    """Closing it drains and unloads the model, and lets the cache evict its plan."""
+
+
+@dataclass
+class Activity:
+    """How far a build or load has come. Written by its thread, read by the event loop."""
+
+    log_path: Path
+    stage: str = "queued"
+    progress: float = 0.0
+    monitor: Monitor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.monitor = Monitor(self.advance, self.log)
+
+    def advance(self, stage: str, fraction: float) -> None:
+        self.stage, self.progress = stage, max(self.progress, fraction)
+
+    def log(self, line: str) -> None:
+        # The version may be deleted, or the disk full, while its build still talks.
+        with suppress(OSError), self.log_path.open("a", encoding="utf-8") as file:
+            if file.tell() < _LOG_LIMIT_BYTES:
+                file.write(f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {line}\n")
+
+
+class Loader:
+    def __init__(self, repository: Repository, converter: Converter, settings: Settings) -> None:
+        self._repository, self._converter, self._settings = repository, converter, settings
+
+    def load(self, record: VersionRecord, activity: Activity, loop: asyncio.AbstractEventLoop) -> Loaded:
+        def serve(plan: Plan) -> ServedModel:
+            activity.advance("warming", 0.95)
+            return ServedModel(record.name, record.version, plan, self._settings, loop)
+
+        source = self._repository.source(record, record.contents or self._read(record, activity))
+        resources = ExitStack()
+        conversion, model = resources.enter_context(
+            self._converter.load(source, Recipe.parse(record.options), activity.monitor, serve)
+        )
+        return Loaded(model, conversion, resources)
+
+    def _read(self, record: VersionRecord, activity: Activity) -> Contents:
+        files = self._repository.files(record)
+        source: Source = self._converter.isolated(
+            "converters.reading:read_upload", (files,), activity.monitor
+        )
+        names = {path: name for name, path in files.items()}
+        contents = Contents(
+            source.name, {at: names[path] for at, path in source.weights.items()}, source.digest
+        )
+        self._repository.update(record.name, record.version, contents=contents)
+        return contents

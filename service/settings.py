@@ -1,0 +1,46 @@
+"""The flags of `trtserve serve`. Each is also the environment variable TRTSERVE_<FLAG>."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StringConstraints, field_validator
+
+from converters.host import HostOptions
+from converters.options import Size
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+def _split(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+class Settings(HostOptions, frozen=True):
+    host: Text = Field("127.0.0.1", description="The address to listen on. Default 127.0.0.1.")
+    port: int = Field(8000, ge=0, le=65535, description="Default 8000. 0 takes a free port and logs it.")
+    admin_token: Text | None = Field(
+        None, description="The token for /admin. Default: one made on first start, in the data directory."
+    )
+    api_key: Text | None = Field(None, description="If set, inference needs this as a bearer token.")
+    devices: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_split)] = Field(
+        [0], min_length=1, description="The GPUs to use, like 0,1. Each runs a worker per model. Default 0."
+    )
+    max_body_size: Size = Field(512 << 20, ge=1, description="The largest inference request. Default 512MiB.")
+    max_upload_size: Size = Field(64 << 30, ge=1, description="The largest upload. Default 64GiB.")
+    max_queue: int = Field(
+        1024, ge=1, description="Requests that may wait for one model before it answers 503. Default 1024."
+    )
+    max_queue_size: Size = Field(
+        2 << 30, ge=1, description="The same limit, on the bytes of the waiting tensors. Default 2GiB."
+    )
+
+    @field_validator("admin_token", "api_key")
+    @classmethod
+    def _fits_a_header(cls, token: str | None) -> str | None:
+        if token is not None and not (token.isascii() and token.isprintable()):
+            raise ValueError("a token travels in a header, so use printable ASCII alone")
+        return token
+
+    @field_validator("devices")
+    @classmethod
+    def _each_once(cls, devices: list[int]) -> list[int]:
+        return list(dict.fromkeys(devices))

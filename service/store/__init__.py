@@ -1,0 +1,1 @@
+"""What is stored: the models that users gave, with their versions."""
