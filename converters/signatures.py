@@ -38,7 +38,12 @@ def derive_signature(model: ModelProto, recipe: Recipe, reference: Reference) ->
     batch = [ranges[name] for name, variable in layout.variables.items() if variable.role == "batch"]
     leading = batch or [spec.dims[0] for spec in inputs if spec.dims][:1]
     max_batch_size = max((r.max for r in leading), default=1)
-    return Signature(inputs, specs, max_batch_size, unbatched_reason(inputs, reference, model)), notes
+    first_axes = {axis for entry in layout.inputs for axis in entry.axes[:1] if isinstance(axis, str)}
+    if others := sorted(axis for axis in first_axes if layout.variables[axis].role != "batch"):
+        reason: str | None = f"the first dimension, {others[0]!r}, is not the batch"
+    else:
+        reason = unbatched_reason(inputs, reference, model)
+    return Signature(inputs, specs, max_batch_size, reason), notes
 
 
 def _output_spec(value: ValueInfoProto, seen: Sequence[Shape], *, varies: bool) -> OutputSpec:

@@ -32,7 +32,7 @@ class Input(Struct, gc=False):
     datatype: str
     shape: tuple[Size, ...]
     parameters: TensorParameters | None = None
-    data: Raw = Raw()
+    data: Raw = msgspec.field(default_factory=Raw)
 
 
 class Output(Struct, gc=False):

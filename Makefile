@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXAMPLE := build/classifier.onnx
+MODEL ?= $(EXAMPLE)
+PYTEST := -m pytest -q -n 2 --dist loadfile
+# A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
+HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: run test lint gpu-check
+
+run: $(VENV)/.installed $(EXAMPLE)
+	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
+
+test: $(VENV)/.dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) -m "not gpu and not simulated"
+	GPU_SIM_TENSORRT=1 $(BIN)/python -m tests.gpu_sim python $(PYTEST) -m "gpu or simulated"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-check:
+	$(HOST_PYTHON) -m service.cli doctor --require-gpu; doctor=$$?; \
+	$(HOST_PYTHON) -m pytest -q -m gpu tests/engines tests/converters tests/service && exit $$doctor
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(EXAMPLE): | $(VENV)/.installed
+	$(BIN)/python -c 'from converters.example import Path, write_example; write_example(Path("$@"))'

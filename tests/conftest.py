@@ -1,0 +1,77 @@
+import importlib.util
+import os
+
+import pytest
+from hypothesis import settings
+
+import trtserve
+from engines.cuda.discovery import find_gpus
+from tests import models
+from tests.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("TRTSERVE_")]:
+    del os.environ[variable]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not os.environ.get("GPU_SIM"):
+        pytest.skip("needs the simulated GPU")
+    if item.get_closest_marker("gpu") and not find_gpus():
+        pytest.skip("needs a GPU, real or simulated")
+
+
+@pytest.fixture(params=["pycuda", "cuda-bindings"])
+def adapter(request, monkeypatch):
+    if request.param == "pycuda" and not importlib.util.find_spec("pycuda"):
+        pytest.skip("pycuda is not installed")
+    monkeypatch.setenv("TRTSERVE_CUDA_ADAPTER", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared-data")
+
+
+@pytest.fixture
+def convert(tmp_path, shared_data_dir):
+    """Converts a model given as text. Tests share a cache, so the same model is built once."""
+
+    def convert(text, weights=None, opset=21, **options):
+        path = models.save(tmp_path / "model.onnx", text, opset, **(weights or {}))
+        return trtserve.convert(path, **{"data_dir": shared_data_dir, **options})
+
+    return convert
+
+
+@pytest.fixture
+def data_dir(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def relu(tmp_path):
+    return models.save(tmp_path / "relu.onnx", models.RELU)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server") / "data") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    from pathlib import Path
+
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"the model cannot be downloaded: {error}")

@@ -1,0 +1,39 @@
+import pytest
+
+from converters.errors import CancelledError, ConversionError
+from converters.isolation import Monitor, run_isolated
+
+
+def test_progress_and_output_reach_the_caller():
+    seen = []
+    monitor = Monitor(lambda *event: seen.append(event), seen.append)
+    run_isolated("converters.isolation:report_progress", ("building", 0.5), monitor, 60)
+    run_isolated("os:write", (2, b"native words\n"), monitor, 60)
+    assert seen == [("building", 0.5), "native words"]
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "timeout_s", "message"),
+    [
+        ("ctypes:string_at", (0,), 60, "crashed.*signal 11"),
+        ("time:sleep", (600,), 0.5, "time limit of 0.5 s; raise --build-timeout"),
+        ("math:sqrt", (-1,), 60, "failed unexpectedly: ValueError"),
+    ],
+)
+def test_a_process_that_fails_is_an_error_here(function, arguments, timeout_s, message):
+    with pytest.raises(ConversionError, match=message):
+        run_isolated(function, arguments, Monitor(), timeout_s)
+
+
+def test_cancelling_kills_the_process():
+    monitor = Monitor()
+    monitor.cancelled.set()
+    with pytest.raises(CancelledError):
+        run_isolated("time:sleep", (600,), monitor, 600)
+
+
+def test_a_module_in_the_working_directory_does_not_shadow_ours(tmp_path, monkeypatch):
+    (tmp_path / "converters.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [entry for entry in __import__("sys").path if entry])
+    assert run_isolated("math:sqrt", (4,), Monitor(), 60) == 2

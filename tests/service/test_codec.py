@@ -1,0 +1,52 @@
+"""Properties of the request decoder, with Python's own JSON reader as the judge."""
+
+import json
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from engines.datatypes import BY_DTYPE
+from engines.errors import InputError
+from engines.signature import InputSpec, Range, Signature
+from service.errors import RequestError
+from service.protocol import json_tensors
+from service.protocol.codec import decode_request
+
+DTYPES = st.sampled_from(["?", "u1", "i2", "i8", "u8", "f2", "f4", "f8"])
+TENSORS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3))
+
+
+def signature_for(array):
+    dims = tuple(Range(0, 1, 9) for _ in array.shape)
+    return Signature((InputSpec("data", BY_DTYPE[array.dtype].name, dims),), ())
+
+
+def request_for(array, data):
+    entry = {"name": "data", "datatype": BY_DTYPE[array.dtype].name, "shape": array.shape, "data": data}
+    return json.dumps({"id": '"data": [', "inputs": [entry]}).encode()
+
+
+@given(TENSORS, st.booleans())
+def test_any_tensor_survives_json(array, nested):
+    flat = json.loads(json_tensors.encode(array, BY_DTYPE[array.dtype]))
+    text = request_for(array, array.tolist() if nested and array.ndim else flat)
+    decoded = decode_request(text, len(text), signature_for(array))
+    np.testing.assert_array_equal(decoded.inputs["data"], array, strict=True)
+    assert decoded.id == '"data": ['
+
+
+@given(st.integers(0, 200), st.integers(0, 2), st.text('[]{}",:-.e19 N\\', max_size=3))
+def test_a_mangled_request_is_refused_or_read_as_json_reads_it(at, removed, inserted):
+    array = np.float32([[1.5, 2], [3, 4]])
+    text = request_for(array, array.tolist())
+    at = len(text) - at % 40 if at % 2 else at % len(text)
+    text = text[:at] + inserted.encode() + text[at + removed :]
+    try:
+        decoded = decode_request(text, len(text), signature_for(array))
+    except (RequestError, InputError):
+        return
+    expected = np.hstack([np.ravel(row) for row in json.loads(text)["inputs"][0]["data"]])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(decoded.inputs["data"].ravel(), expected.astype(np.float32))
