@@ -1,17 +1,20 @@
 """Runs a TensorRT engine on a GPU."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from engines.cuda.adapters import shared_device
 from engines.datatypes import Tensors
-from engines.errors import PlanError
+from engines.errors import DeviceError, PlanError
 from engines.flavours import Flavour
 from engines.runner import Runner
 from engines.signature import Signature
 from engines.tensorrt_engine import Engine
 from engines.tensorrt_slot import Slot
+
+logger = logging.getLogger("trtserve")
 
 
 class TensorRTRunner(Runner):
@@ -37,7 +40,10 @@ class TensorRTRunner(Runner):
             return self._slot.finish()
 
     def close(self) -> None:
-        self._owned.close()
+        try:
+            self._owned.close()
+        except DeviceError as error:  # Every step was still tried. A dead context fails them all.
+            logger.error("the GPU failed while a model was unloaded: %s", error)
 
     def _close_on_device(self) -> None:
         with self._device:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from converters.errors import CancelledError, ConversionError
@@ -35,5 +37,5 @@ def test_cancelling_kills_the_process():
 def test_a_module_in_the_working_directory_does_not_shadow_ours(tmp_path, monkeypatch):
     (tmp_path / "converters.py").write_text("raise SystemExit(3)")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.path", [entry for entry in __import__("sys").path if entry])
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry])
     assert run_isolated("math:sqrt", (4,), Monitor(), 60) == 2

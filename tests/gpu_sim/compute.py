@@ -19,13 +19,24 @@ def numpy_type(tensor):
     return tensor_dtype_to_np_dtype(TensorProto.DataType.Value(_ONNX_NAMES.get(tensor.dtype, tensor.dtype)))
 
 
+def _size(dtype, shape):
+    return (math.prod(shape) + 1) // 2 if dtype.name == "int4" else math.prod(shape) * dtype.itemsize
+
+
 def byte_count(tensor, shape):
-    return math.prod(shape) * numpy_type(tensor).itemsize
+    return _size(numpy_type(tensor), shape)
 
 
 def read(address, dtype, shape):
-    size = math.prod(shape) * dtype.itemsize
-    return np.frombuffer(ctypes.string_at(address, size) if size else b"", dtype).reshape(shape)
+    raw = ctypes.string_at(address, size) if (size := _size(dtype, shape)) else b""
+    if dtype.name == "int4":
+        return onnx.numpy_helper.to_array(TensorProto(data_type=TensorProto.INT4, dims=shape, raw_data=raw))
+    return np.frombuffer(raw, dtype).reshape(shape)
+
+
+def write(address, array):
+    raw = onnx.numpy_helper.from_array(array).raw_data if array.dtype.name == "int4" else array.ctypes.data
+    ctypes.memmove(address, raw, _size(array.dtype, array.shape))
 
 
 def skipping():
@@ -39,7 +50,11 @@ def _onnx_runtime(model):
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+
+    def wrap(array, element_type):
+        value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(array.shape), element_type)
+        write(value.data_ptr(), np.ascontiguousarray(array))
+        return value
 
     def run(names, arrays):
         # Raw bytes both ways, because ONNX Runtime converts no BF16 or FP8 arrays.

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from .compute import byte_count, numpy_type, read, skipping
+from .compute import byte_count, numpy_type, read, skipping, write
 from .library import JobRunner, Tensor, driver
 
 POISON = 0xFF
@@ -55,7 +55,7 @@ class Job:
         for tensor in self.computation.outputs:
             shape, result = self.shapes[tensor.name], results.get(tensor.name)
             if result is not None and result.shape == shape:
-                ctypes.memmove(self.addresses[tensor.name], result.ctypes.data, result.nbytes)
+                write(self.addresses[tensor.name], result)
                 continue
             ctypes.memset(self.addresses[tensor.name], POISON, byte_count(tensor, shape))
             if result is not None:

@@ -37,9 +37,9 @@ def each_caller_gets_its_own_answer(server, path):
         call(server, "m", dict.fromkeys(names, np.ones((65, 4), np.int64)))
 
 
-def main_job(path, data_dir, small_workspace, *flags):
+def main_job(path, data_dir, small_workspace, *flags, **options):
     with Server(data_dir, *flags) as first:
-        status = first.deploy("m", path)
+        status = first.deploy("m", path, **options)
         engine = status["engine"]
         assert (engine["cache_hit"], engine["batching"], status["verification"]["passed"]) == (
             False,
@@ -51,9 +51,9 @@ def main_job(path, data_dir, small_workspace, *flags):
         built_at = cached.stat().st_mtime_ns
         assert first.admin.get("/models/m/versions/1/engine").content == cached.read_bytes()
         each_caller_gets_its_own_answer(first, path)
-        assert first.deploy("m", path)["engine"] == engine | {"cache_hit": True}
+        assert first.deploy("m", path, **options)["engine"] == engine | {"cache_hit": True}
         if small_workspace:
-            failure = first.upload("m", path, workspace=small_workspace)
+            failure = first.upload("m", path, workspace=small_workspace, **options)
             assert failure.status_code == 422
             assert f"workspace of {small_workspace} is too small" in failure.json()["error"]
     with Server(data_dir, *flags) as second:
@@ -89,4 +89,6 @@ def test_a_generated_encoder_on_the_gpu(tmp_path, data_dir, adapter):
 @pytest.mark.hub
 @pytest.mark.simulated
 def test_minilm_on_the_simulated_gpu(minilm, data_dir, adapter):
-    assert main_job(minilm, data_dir, "2 MiB", "--backend", "tensorrt-rtx")["runs_on"] == "tensorrt-rtx"
+    # The simulation computes on the CPU, where verifying a batch of 64 x 512 tokens takes minutes.
+    status = main_job(minilm, data_dir, "2 MiB", "--backend", "tensorrt-rtx", dim="sequence_length=1:8:16")
+    assert status["runs_on"] == "tensorrt-rtx"
