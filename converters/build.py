@@ -24,6 +24,7 @@ from engines.cuda.adapters import shared_device
 from engines.errors import BackendError, PlanError
 from engines.onnx_runner import OnnxRunner
 from engines.plan import Manifest, Plan, Segment, seal
+from engines.runner import RunnerOptions
 from engines.signature import Signature
 from engines.tensorrt_engine import Engine
 from engines.tensorrt_runner import TensorRTRunner
@@ -61,7 +62,7 @@ def build(job: Job, directory: Path) -> Verification:
     if any(segment.graph_file for segment in segments):
         keep |= weights
     for path in directory.iterdir():
-        if path.name not in keep:
+        if path.is_file() and path.name not in keep:
             path.unlink()
     seal(directory, manifest)
     return verification
@@ -129,7 +130,7 @@ def _adopt_engine(job: Job, directory: Path) -> Verification:
         )
     path = shutil.copyfile(job.source.graph, directory / "0.engine")
     try:
-        with shared_device(gpu.index) as device, device:
+        with shared_device(gpu.index):
             engine = Engine(flavour, path)
             try:
                 edge = engine.signature()
@@ -139,7 +140,7 @@ def _adopt_engine(job: Job, directory: Path) -> Verification:
         raise ConversionError(
             f"{error}. An engine runs only on the GPU and TensorRT release that built it; give the ONNX model"
         ) from None
-    with TensorRTRunner(flavour, path, edge, gpu.index) as runner:
+    with TensorRTRunner(flavour, path, edge, RunnerOptions(gpu.index)) as runner:
         reference = Reference(runner)
         reference.settle_style(edge.inputs)
         reason = unbatched_reason(edge.inputs, reference, None, _ENGINE_ROW_TOLERANCE)

@@ -2,8 +2,9 @@
 
 import logging
 import re
+import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,31 +32,39 @@ class Builder:
     def __init__(self, target: Target, recipe: Recipe, timing_cache: Path | None = None) -> None:
         assert target.flavour is not None
         self._flavour, self._target, self._recipe = target.flavour, target, recipe
-        self._timing_cache = timing_cache if target.flavour.keeps_timing_cache else None
+        self._timing_cache = None if target.flavour.compiles_at_load else timing_cache
 
     def build(
         self, model: ModelProto, graph: Path, signature: Signature, progress: Callable[[float], None]
     ) -> memoryview:
         """`graph` is `model` on disk, beside its weights."""
-        with ExitStack() as stack:
-            if self._target.gpu and not self._target.is_portable:
-                stack.enter_context(stack.enter_context(shared_device(self._target.gpu.index)))
-            _check_edge_types(signature)
-            network = Network(self._flavour, graph)
-            if refusals := network.refusals or _edge_refusals(network, signature):
-                raise RefusedError(refusals)
-            config = self._configure(network, signature)
-            self._limit_workspace(network, config)
-            monitor = config.progress_monitor = _progress_monitor(network.trt, progress)
-            timing_cache = self._attach_timing_cache(config)
-            with complaints(any_thread=True) as messages:
-                engine = network.builder.build_serialized_network(network.definition, config)
-            del monitor
-            # A largest shape that cannot work only draws a warning, and an engine that fails in service.
-            if engine is None or any(map(_BAD_PROFILE.search, messages)):
-                raise self._explain(model, network, signature, list(messages))
-            self._save_timing_cache(config, timing_cache)
-            return memoryview(engine)
+        gpu = None if self._target.is_portable else self._target.gpu
+        with shared_device(gpu.index) if gpu else nullcontext():
+            try:
+                return self._build(model, graph, signature, progress)
+            except ConversionError as error:  # TensorRT's objects must go while their device is current.
+                traceback.clear_frames(error.__traceback__)
+                raise
+
+    def _build(
+        self, model: ModelProto, graph: Path, signature: Signature, progress: Callable[[float], None]
+    ) -> memoryview:
+        _check_edge_types(signature)
+        network = Network(self._flavour, graph)
+        if refusals := network.refusals or _edge_refusals(network, signature):
+            raise RefusedError(refusals)
+        config = self._configure(network, signature)
+        self._limit_workspace(network, config)
+        monitor = config.progress_monitor = _progress_monitor(network.trt, progress)
+        timing_cache = self._attach_timing_cache(config)
+        with complaints(any_thread=True) as messages:
+            engine = network.builder.build_serialized_network(network.definition, config)
+        del monitor
+        # A largest shape that cannot work only draws a warning, and an engine that fails in service.
+        if engine is None or any(map(_BAD_PROFILE.search, messages)):
+            raise self._explain(model, network, signature, list(messages))
+        self._save_timing_cache(config, timing_cache)
+        return memoryview(engine)
 
     def _configure(self, network: Network, signature: Signature) -> Any:
         trt, recipe = network.trt, self._recipe

@@ -26,11 +26,10 @@ def derive_signature(model: ModelProto, recipe: Recipe, reference: Reference) ->
     inputs = layout.specs(ranges)
 
     trials = [trial for corner in ("min", "opt") if (trial := reference.attempt(inputs, corner))]
-    varies = (
-        any(r.min != r.max for r in ranges.values())
-        or any(node.op_type in {*SIZED_BY_DATA, "If", "Loop"} for node in all_nodes(model))
-        or not shape_deciders(model).keys().isdisjoint(spec.name for spec in inputs)
-    )
+    follows_shapes = all(
+        node.op_type not in {*SIZED_BY_DATA, "If", "Loop"} for node in all_nodes(model)
+    ) and shape_deciders(model).keys().isdisjoint(spec.name for spec in inputs)
+    varies = not follows_shapes or any(r.min != r.max for r in ranges.values())
     specs = tuple(
         _output_spec(value, [trial.outputs[value.name].shape for trial in trials], varies=varies)
         for value in outputs
@@ -43,7 +42,13 @@ def derive_signature(model: ModelProto, recipe: Recipe, reference: Reference) ->
         reason: str | None = f"the first dimension, {others[0]!r}, is not the batch"
     else:
         reason = unbatched_reason(inputs, reference, model)
-    return Signature(inputs, specs, max_batch_size, reason), notes
+    return Signature(
+        inputs,
+        specs,
+        max_batch_size,
+        reason,
+        follows_shapes and not any(spec.type.kind == "bytes" for spec in inputs),
+    ), notes
 
 
 def _output_spec(value: ValueInfoProto, seen: Sequence[Shape], *, varies: bool) -> OutputSpec:

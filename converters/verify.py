@@ -10,6 +10,7 @@ from converters.report import OutputError, Verification
 from engines.errors import BackendError, InputError
 from engines.loading import open_runner, warm_up
 from engines.plan import Plan
+from engines.runner import RunnerOptions
 from engines.signature import Signature
 
 
@@ -18,7 +19,7 @@ def verify(plan: Plan, device_index: int, reference: Reference, random_reason: s
     signature = plan.signature
     executed = plan.runs_on != "onnxruntime" and any(s.engine_file for s in plan.manifest.segments)
     try:
-        runner = open_runner(plan, device_index)
+        runner = open_runner(plan, RunnerOptions(device_index))
     except BackendError:
         if reference.can_run or executed or not plan.engine_path:
             raise

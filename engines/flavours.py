@@ -41,9 +41,14 @@ class Flavour:
         return self.name == "tensorrt-rtx"
 
     @property
-    def keeps_timing_cache(self) -> bool:
-        """RTX times nothing at build: it compiles kernels at load, and ignores a timing cache."""
-        return not self.is_rtx
+    def compiles_at_load(self) -> bool:
+        """RTX times nothing at build, and ignores a timing cache. It compiles kernels for each context."""
+        return self.is_rtx
+
+    @property
+    def captures_graphs(self) -> bool:
+        """RTX captures CUDA graphs itself, again whenever shapes change, and launches plainly if it cannot."""
+        return self.is_rtx
 
     def load(self) -> tuple[Any, Any]:
         """The module and its logger. TensorRT keeps one logger for the life of the process."""
@@ -61,6 +66,21 @@ class Flavour:
         trt, _ = self.load()
         # The flag's bit differs between releases, and those that are always strongly typed ignore it.
         return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+    def context_settings(self, engine: Any, *, cuda_graphs: bool) -> Any:
+        """The argument of `create_execution_context`, for a context that is handed its activation memory."""
+        trt, _ = self.load()
+        if not self.is_rtx:
+            return trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        runtime_config = engine.create_runtime_config()
+        runtime_config.set_execution_context_allocation_strategy(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        strategy = trt.CudaGraphStrategy
+        runtime_config.cuda_graph_strategy = (
+            strategy.WHOLE_GRAPH_CAPTURE if cuda_graphs else strategy.DISABLED
+        )
+        return runtime_config
 
     def set_architecture(self, config: Any, architecture: str) -> None:
         """TensorRT builds for the current GPU. RTX builds for a set, `portable` unless told otherwise."""
@@ -93,8 +113,8 @@ def _load(flavour: Flavour) -> tuple[Any, Any]:
         trt = importlib.import_module(flavour.module_name)
     except (ImportError, OSError) as error:
         raise BackendError(f"{flavour.name} cannot be imported ({error}); run `{flavour.install}`") from None
-    if not flavour.is_rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 1):
-        raise BackendError(f"tensorrt {trt.__version__} is too old; run `pip install 'tensorrt>=10.1'`")
+    if not flavour.is_rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 2):
+        raise BackendError(f"tensorrt {trt.__version__} is too old; run `pip install 'tensorrt>=10.2'`")
 
     class Logger(trt.ILogger):  # type: ignore[misc,name-defined]
         def log(self, severity: Any, message: str) -> None:

@@ -1,40 +1,47 @@
 """From a plan to a runner."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import numpy as np
 
 from engines.datatypes import Array, Tensors
 from engines.errors import InputError, PlanError
 from engines.plan import Plan, Segment
-from engines.runner import Runner
+from engines.runner import Runner, RunnerOptions
 from engines.segmented_runner import SegmentedRunner
 from engines.signature import Corner, InputSpec, Signature
 
 
-def open_runner(plan: Plan, device_index: int = 0) -> Runner:
+def open_runner(plan: Plan, options: RunnerOptions | None = None) -> Runner:
     """The caller holds the plan (see `engines.plan.hold`), and closes the runner."""
+    options, segments = options or RunnerOptions(), plan.manifest.segments
+    if len(segments) == 1 and _same_tensors(segments[0].signature, plan.signature):
+        return _open_segment(plan, segments[0], options)
     with ExitStack() as stack:
         opened = [
-            (segment.signature, stack.enter_context(_open_segment(plan, segment, device_index)))
-            for segment in plan.manifest.segments
+            (segment.signature, stack.enter_context(_open_segment(plan, segment, replace(options, slots=1))))
+            for segment in segments
         ]
         stack.pop_all()
-    if len(opened) == 1 and _same_tensors(opened[0][0], plan.signature):
-        return opened[0][1]
     return SegmentedRunner(plan.signature, opened)
 
 
 def warm_up(runner: Runner, signature: Signature) -> None:
-    """Pays the first run's costs, in every slot, before a caller can."""
-    inputs: Tensors = {spec.name: filler(spec, "opt") for spec in signature.inputs}
-    try:
-        for _ in range(runner.slots):
-            runner.submit([inputs])
-        for _ in range(runner.slots):
-            runner.collect()
-    except InputError:
-        pass  # Some models take only real data. Their first caller warms them.
+    """Pays the first runs' costs before a caller can: in every slot, for the usual batch and a lone row."""
+    usual: Tensors = {spec.name: filler(spec, "opt") for spec in signature.inputs}
+    batches = [usual]
+    if (
+        signature.batching
+        and (fewest := max(signature.inputs[0].dims[0].min, 1)) < signature.inputs[0].dims[0].opt
+    ):
+        batches.append({name: array[:fewest] for name, array in usual.items()})
+    for inputs in batches * runner.warm_up_runs:
+        # Some models take only real data. Their first caller warms them.
+        with suppress(InputError), ExitStack() as in_flight:
+            for _ in range(runner.slots):
+                runner.submit([inputs])
+                in_flight.callback(runner.collect)
 
 
 def filler(spec: InputSpec, corner: Corner) -> Array:
@@ -52,16 +59,16 @@ def _same_tensors(one: Signature, other: Signature) -> bool:
     )
 
 
-def _open_segment(plan: Plan, segment: Segment, device_index: int) -> Runner:
+def _open_segment(plan: Plan, segment: Segment, options: RunnerOptions) -> Runner:
     # Each runtime takes tens of megabytes to import, so a server imports only the ones it runs.
     if segment.engine_file and plan.runs_on != "onnxruntime":
         from engines.flavours import FLAVOURS
         from engines.tensorrt_runner import TensorRTRunner
 
         engine = plan.directory / segment.engine_file
-        return TensorRTRunner(FLAVOURS[plan.runs_on], engine, segment.signature, device_index)
+        return TensorRTRunner(FLAVOURS[plan.runs_on], engine, segment.signature, options)
     if segment.graph_file is None:
         raise PlanError("the plan holds an engine for a GPU and no graph; convert the model on this host")
     from engines.onnx_runner import OnnxRunner
 
-    return OnnxRunner(plan.directory / segment.graph_file)
+    return OnnxRunner(plan.directory / segment.graph_file, time_layers=options.time_layers)

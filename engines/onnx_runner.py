@@ -1,8 +1,11 @@
 """Runs an ONNX graph on the CPU with ONNX Runtime."""
 
 import ctypes
+import json
 import os
 import re
+import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +32,9 @@ def _words(error: Exception) -> str:
 
 
 class OnnxRunner(BlockingRunner):
-    def __init__(self, graph: Path, *, optimize: bool = True) -> None:
+    """Unlike the rest of the interface, `run` may be called from several threads at once."""
+
+    def __init__(self, graph: Path, *, optimize: bool = True, time_layers: bool = False) -> None:
         """Without `optimize`, every node runs as written and memory is returned after each run."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
@@ -40,6 +45,9 @@ class OnnxRunner(BlockingRunner):
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False
+        self._profile_home = tempfile.TemporaryDirectory() if time_layers else None
+        if self._profile_home:
+            options.enable_profiling, options.profile_file_prefix = True, f"{self._profile_home.name}/profile"
         try:
             self._session = onnxruntime.InferenceSession(
                 str(graph), options, providers=["CPUExecutionProvider"], enable_fallback=False
@@ -65,8 +73,17 @@ class OnnxRunner(BlockingRunner):
             raise InputError(f"the model rejected these inputs: {words}") from None
         return dict(zip(self._output_names, arrays, strict=True))
 
+    def layer_times_ms(self) -> dict[str, float]:
+        totals = defaultdict[str, float](float)
+        for event in json.loads(Path(self._session.end_profiling()).read_bytes()):
+            if event["name"].endswith("_kernel_time"):
+                totals[event["name"].removesuffix("_kernel_time")] += event["dur"] / 1000
+        return dict(totals)
+
     def close(self) -> None:
         self._session = None
+        if self._profile_home:
+            self._profile_home.cleanup()
 
 
 def _to_value(array: Array) -> Any:

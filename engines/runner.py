@@ -2,11 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from engines.datatypes import Tensors
+
+DEFAULT_CUDA_GRAPHS = 8
+
+
+@dataclass(frozen=True)
+class RunnerOptions:
+    device_index: int = 0
+    slots: int = 1
+    """On a GPU, 2 lets one batch upload while another computes."""
+    cuda_graphs: int = DEFAULT_CUDA_GRAPHS
+    """The most shapes that each slot captures."""
+    time_layers: bool = False
 
 
 class Runner(ABC):
@@ -14,6 +27,8 @@ class Runner(ABC):
 
     slots = 1
     """How many batches may be submitted before the first is collected."""
+    warm_up_runs = 1
+    """How many runs of a shape, in each slot, bring it to full speed."""
 
     @abstractmethod
     def submit(self, parts: Sequence[Tensors]) -> None:
@@ -26,6 +41,10 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None:
         """Releases everything. May be called twice."""
+
+    @abstractmethod
+    def layer_times_ms(self) -> dict[str, float]:
+        """The time spent in each layer over all runs, if opened with `time_layers`. Call it once, last."""
 
     def run(self, inputs: Tensors) -> Tensors:
         self.submit([inputs])

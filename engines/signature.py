@@ -73,6 +73,8 @@ class Signature(Struct, frozen=True, dict=True):
     max_batch_size: int = 1
     unbatched_reason: str | None = "its rows have not been checked for independence"
     """Why requests run one by one, or None where rows were shown to be independent."""
+    work_follows_shapes: bool = False
+    """Whether the inputs' shapes alone decide how much a run computes, whatever their values."""
 
     @property
     def batching(self) -> bool:

@@ -1,16 +1,18 @@
 """A deserialized TensorRT engine, and the execution contexts made from it."""
 
-import logging
+import re
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from engines.cuda.device import Device
+from engines.cuda.discovery import find_gpus
 from engines.datatypes import BY_TENSORRT_NAME, Shape
 from engines.errors import DeviceError, PlanError
 from engines.flavours import Flavour, complaints
+from engines.kernel_cache import KernelCache
 from engines.signature import InputSpec, OutputSpec, Range, Signature
-
-logger = logging.getLogger("trtserve")
 
 
 def reasons(messages: Iterable[str]) -> str:
@@ -32,7 +34,9 @@ class Engine:
     """
 
     def __init__(self, flavour: Flavour, path: Path) -> None:
-        self.flavour = flavour
+        self.flavour, self._path = flavour, path
+        self._owned = ExitStack()
+        self._kernels: KernelCache | None = None
         self.trt, trt_logger = flavour.load()
         try:
             serialized = path.read_bytes()
@@ -69,20 +73,42 @@ class Engine:
     def is_on_host(self, name: str) -> bool:
         return bool(self._engine.get_tensor_location(name) == self.trt.TensorLocation.HOST)
 
+    def prepare(self, device: Device, device_index: int, *, cuda_graphs: bool) -> None:
+        """Sets aside one block for activations, which every context shares. It can be gigabytes."""
+        self._activation_bytes = int(self._engine.device_memory_size_v2)
+        self._activations = device.allocate(max(self._activation_bytes, 1))
+        self._owned.callback(device.free, self._activations)
+        self._context_settings = self.flavour.context_settings(self._engine, cuda_graphs=cuda_graphs)
+        if self.flavour.compiles_at_load:
+            kind = re.sub(r"\W+", "-", find_gpus()[device_index].kind)
+            self._kernels = KernelCache(
+                self._context_settings, self._path.parent / "kernels" / f"{kind}{self._path.stem}"
+            )
+            self._owned.callback(self._kernels.close)
+
     def create_context(self) -> Any:
         with complaints() as messages:
-            context = self._engine.create_execution_context()
+            context = self._engine.create_execution_context(self._context_settings)
         if context is None:
             raise DeviceError(
                 f"TensorRT could not create an execution context ({reasons(messages)}). If the GPU is "
                 "short of memory, lower max_batch_size or the largest shapes"
             )
+        context.set_device_memory(self._activations, self._activation_bytes)
         return context
+
+    def save_kernels(self) -> None:
+        if self._kernels is not None:
+            self._kernels.save()
 
     def close(self) -> None:
         """After every context has been dropped."""
-        self._engine = None
-        self._runtime = None
+        self._context_settings = None
+        try:
+            self._owned.close()
+        finally:
+            self._engine = None
+            self._runtime = None
 
 
 def _ranges(corners: Iterable[Iterable[int]]) -> tuple[Range, ...]:

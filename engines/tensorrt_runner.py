@@ -1,6 +1,7 @@
 """Runs a TensorRT engine on a GPU."""
 
 import logging
+from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,45 +10,66 @@ from engines.cuda.adapters import shared_device
 from engines.datatypes import Tensors
 from engines.errors import DeviceError, PlanError
 from engines.flavours import Flavour
-from engines.runner import Runner
+from engines.runner import Runner, RunnerOptions
 from engines.signature import Signature
 from engines.tensorrt_engine import Engine
-from engines.tensorrt_slot import Slot
+from engines.tensorrt_slot import RUNS_BEFORE_CAPTURE, Slot
 
 logger = logging.getLogger("trtserve")
 
 
 class TensorRTRunner(Runner):
-    def __init__(self, flavour: Flavour, path: Path, signature: Signature, device_index: int) -> None:
-        with ExitStack() as outer:
-            self._device = outer.enter_context(shared_device(device_index))
-            with self._device, ExitStack() as on_device:
-                engine = Engine(flavour, path)
-                on_device.callback(engine.close)
-                _check_tensors(engine.signature(), signature)
-                self._slot = Slot(engine, self._device, signature)
-                on_device.callback(self._slot.close)
-                self._on_device = on_device.pop_all()
-            outer.callback(self._close_on_device)
-            self._owned = outer.pop_all()
+    warm_up_runs = RUNS_BEFORE_CAPTURE
+
+    def __init__(self, flavour: Flavour, path: Path, signature: Signature, options: RunnerOptions) -> None:
+        self.slots = options.slots
+        self._idle, self._busy = deque[Slot](), deque[Slot]()
+        self._layer_ms = Counter[str]()
+        self._device = shared_device(options.device_index)
+        with self._device, ExitStack() as owned:
+            self._load(flavour, path, signature, options, owned)
+            self._owned = owned.pop_all()
 
     def submit(self, parts: Sequence[Tensors]) -> None:
         with self._device:
-            self._slot.start(parts)
+            self._idle[0].start(parts)
+        self._busy.append(self._idle.popleft())
 
     def collect(self) -> Tensors:
+        # The slot used last is used next, so that a lone caller keeps to warm memory.
+        self._idle.appendleft(slot := self._busy.popleft())
         with self._device:
-            return self._slot.finish()
+            return slot.finish()
+
+    def layer_times_ms(self) -> dict[str, float]:
+        return dict(self._layer_ms)
 
     def close(self) -> None:
         try:
-            self._owned.close()
+            with self._device:
+                self._owned.close()
         except DeviceError as error:  # Every step was still tried. A dead context fails them all.
             logger.error("the GPU failed while a model was unloaded: %s", error)
 
-    def _close_on_device(self) -> None:
-        with self._device:
-            self._on_device.close()
+    def _load(
+        self, flavour: Flavour, path: Path, signature: Signature, options: RunnerOptions, owned: ExitStack
+    ) -> None:
+        most_graphs = 0 if options.time_layers else options.cuda_graphs
+        engine = Engine(flavour, path)
+        owned.callback(engine.close)
+        _check_tensors(engine.signature(), signature)
+        engine.prepare(self._device, options.device_index, cuda_graphs=most_graphs > 0)
+        turn = self._device.create_event()
+        owned.callback(self._device.destroy_event, turn)
+        for _ in range(self.slots):
+            slot = Slot(engine, self._device, signature, turn, 0 if flavour.captures_graphs else most_graphs)
+            owned.callback(slot.close)
+            self._idle.append(slot)
+            if options.time_layers:
+                slot.context.time_layers(self._layer_ms)
+        # Now, in case the process is killed, and at the end, for the kernels that real shapes brought.
+        engine.save_kernels()
+        owned.callback(engine.save_kernels)
 
 
 def _check_tensors(actual: Signature, expected: Signature) -> None:

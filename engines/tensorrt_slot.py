@@ -1,71 +1,64 @@
-"""Everything that one batch needs on its way through the GPU: an execution context and its buffers."""
+"""Everything that one batch needs on its way through the GPU: a stream, buffers, a context and graphs."""
 
-from collections.abc import Sequence
+import logging
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from engines.cuda.buffer import Buffer
-from engines.cuda.device import Device, Stream
-from engines.datatypes import Shape, Tensors
+from engines.cuda.device import Device, Event, Stream
+from engines.datatypes import DataType, Tensors
 from engines.errors import DeviceError, InputError
-from engines.flavours import complaints
 from engines.signature import Signature
-from engines.tensorrt_engine import Engine, dims, reasons
+from engines.tensorrt_context import Context
+from engines.tensorrt_engine import Engine
 
+if TYPE_CHECKING:
+    from engines.cuda.graphs import Graph
 
-@cache
-def _allocator_type(base: Any) -> Any:
-    class OutputAllocator(base):  # type: ignore[misc]
-        """Gives room to an output whose size only the run can tell. TensorRT calls it during enqueue."""
+logger = logging.getLogger("trtserve")
 
-        def __init__(self, buffer: Buffer) -> None:
-            base.__init__(self)
-            self.buffer = buffer
-            self.shape: Shape | None = None
-            self.failure: str | None = None
-
-        def reallocate_output_async(self, name: str, old: int, size: int, alignment: int, stream: int) -> int:
-            try:
-                self.buffer.reserve(size)
-            except DeviceError as error:  # TensorRT would swallow it.
-                self.failure = str(error)
-            return self.buffer.address
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shape = tuple(shape)
-
-    return OutputAllocator
+RUNS_BEFORE_CAPTURE = 3
+_SHAPES_COUNTED = 1024
 
 
 class Slot:
     """Made, used and closed with the device current."""
 
-    def __init__(self, engine: Engine, device: Device, signature: Signature) -> None:
-        self._engine = engine
-        self._device = device
-        self._signature = signature
-        self._owned = ExitStack()
-        self._context: Any = None
-        self._allocators: dict[str, Any] = {}
-        self._bound: object = None
+    def __init__(
+        self, engine: Engine, device: Device, signature: Signature, turn: Event, most_graphs: int
+    ) -> None:
+        """All contexts share the engine's activation memory, so slots compute in turn, by the event `turn`."""
+        self._engine, self._device, self._turn = engine, device, turn
         self._shape_inputs = [spec.name for spec in signature.inputs if spec.values is not None]
-        try:
-            self._allocate()
-        except BaseException:
-            self.close()
-            raise
+        # The host reads a shape input's values at enqueue, which a replay would skip.
+        self._most_graphs = 0 if self._shape_inputs else most_graphs
+        self._graphs: dict[Hashable, tuple[Graph, Context]] = {}
+        self._runs = Counter[Hashable]()
+        self._key: Hashable = None
+        self._owned = ExitStack()
+        with self._owned:
+            self._allocate(signature)
+            self._owned = self._owned.pop_all()
 
     def start(self, parts: Sequence[Tensors]) -> None:
         for name, buffer in self._inputs.items():
             buffer.fill([part[name] for part in parts])
-        self._bind()
+        self._key = self._current_key()
+        graph, context = self._graphs.get(self._key) or (None, self.context)
+        context.bind(self._key)
         try:
             for buffer in self._inputs.values():
                 buffer.upload(self._stream)
-            self._enqueue()
+            self._device.wait_for(self._turn, self._stream)
+            if graph is None:
+                context.enqueue(self._stream)
+            else:
+                graph.launch(self._stream)
+            self._device.record(self._turn, self._stream)
             for buffer in self._outputs.values():
                 buffer.download(self._stream)
         except BaseException:
@@ -74,22 +67,23 @@ class Slot:
 
     def finish(self) -> Tensors:
         self._device.synchronize(self._stream)
-        return {name: buffer.read() for name, buffer in self._outputs.items()}
+        outputs = {name: buffer.read() for name, buffer in self._outputs.items()}
+        if len(self._graphs) < self._most_graphs and self._key not in self._graphs:
+            self._consider_capture()
+        return outputs
 
     def close(self) -> None:
-        if self._context is not None:
-            self._settle()
-        self._context = None
-        self._allocators.clear()
         self._owned.close()
 
-    def _allocate(self) -> None:
+    def _allocate(self, signature: Signature) -> None:
         self._stream: Stream = self._device.create_stream()
         self._owned.callback(self._device.destroy_stream, self._stream)
-        self._context = self._engine.create_context()
-        self._inputs = {spec.name: self._buffer(spec.name, spec.type) for spec in self._signature.inputs}
-        self._outputs = {spec.name: self._buffer(spec.name, spec.type) for spec in self._signature.outputs}
-        for spec in self._signature.inputs:
+        self._inputs = {spec.name: self._buffer(spec.name, spec.type) for spec in signature.inputs}
+        self._outputs = {spec.name: self._buffer(spec.name, spec.type) for spec in signature.outputs}
+        self._buffers = [*self._inputs.values(), *self._outputs.values()]
+        self.context = self._new_context()
+        self._owned.callback(self._settle)
+        for spec in signature.inputs:
             shape = spec.shape_at("max")
             self._inputs[spec.name].resize(shape)
             if spec.values is not None:
@@ -97,64 +91,48 @@ class Slot:
                 self._inputs[spec.name].fill([largest.reshape(shape)])
         # Sizes the outputs. Where the largest inputs do not go together, outputs grow on first use.
         with suppress(InputError):
-            self._bind()
+            self.context.bind(self._current_key())
 
-    def _buffer(self, name: str, datatype: Any) -> Buffer:
+    def _buffer(self, name: str, datatype: DataType) -> Buffer:
         buffer = Buffer(self._device, datatype, on_host=self._engine.is_on_host(name))
         self._owned.callback(buffer.free)
         return buffer
 
-    def _bind(self) -> None:
-        """Tells the context the inputs' shapes and addresses, and makes room for the outputs."""
-        wanted = (
-            [(buffer.shape, buffer.address) for buffer in self._inputs.values()],
-            [self._inputs[name].read().tobytes() for name in self._shape_inputs],
+    def _new_context(self) -> Context:
+        context = Context(self._engine, self._inputs, self._outputs)
+        self._owned.callback(context.close)
+        return context
+
+    def _current_key(self) -> Hashable:
+        """A buffer that grew has moved, so a context or graph from before never matches again."""
+        return (
+            *[buffer.shape for buffer in self._inputs.values()],
+            *[buffer.moves for buffer in self._buffers],
+            *[self._inputs[name].read().tobytes() for name in self._shape_inputs],
         )
-        if wanted == self._bound:
+
+    def _consider_capture(self) -> None:
+        """Runs just after a plain launch of the same shapes has finished, which is what a capture needs.
+
+        A graph is valid only while its context stays as it is, so the slot goes on with a new one.
+        """
+        if len(self._runs) > _SHAPES_COUNTED:
+            self._runs.clear()
+        self._runs[self._key] += 1
+        if self._runs[self._key] < RUNS_BEFORE_CAPTURE or self.context.has_sizes_from_data:
             return
-        self._bound = None
-        with complaints() as messages:
-            for name, buffer in self._inputs.items():
-                if not self._context.set_input_shape(name, buffer.shape):
-                    raise InputError(f"TensorRT refused the shape of input {name!r}: {reasons(messages)}")
-                self._set_address(name, buffer)
-            try:
-                unspecified = self._context.infer_shapes()
-            except RuntimeError:
-                raise InputError(f"the model rejected these input shapes: {reasons(messages)}") from None
-        if unspecified:
-            raise DeviceError(f"TensorRT still lacks the shapes of {unspecified}")
-        for name, buffer in self._outputs.items():
-            if name in self._allocators:
-                continue
-            shape = dims(self._context.get_tensor_shape(name))
-            if -1 in shape:
-                self._allocators[name] = _allocator_type(self._engine.trt.IOutputAllocator)(buffer)
-                if not self._context.set_output_allocator(name, self._allocators[name]):
-                    raise DeviceError(f"TensorRT refused an allocator for output {name!r}")
-            else:
-                buffer.resize(shape)
-                self._set_address(name, buffer)
-        self._bound = wanted
+        try:
+            from engines.cuda.graphs import Graph
 
-    def _set_address(self, name: str, buffer: Buffer) -> None:
-        if not self._context.set_tensor_address(name, buffer.address):
-            raise DeviceError(f"TensorRT refused the address of tensor {name!r}")
-
-    def _enqueue(self) -> None:
-        for allocator in self._allocators.values():
-            allocator.shape = allocator.failure = None
-        with complaints() as messages:
-            queued = self._context.execute_async_v3(self._stream)
-        for name, allocator in self._allocators.items():
-            if allocator.failure:
-                raise DeviceError(f"no room for output {name!r}: {allocator.failure}")
-        if not queued:
-            raise DeviceError(f"TensorRT could not run the batch: {reasons(messages)}")
-        for name, allocator in self._allocators.items():
-            if allocator.shape is None:
-                raise DeviceError(f"TensorRT did not report the shape of output {name!r}")
-            self._outputs[name].resize(allocator.shape)
+            captured, self.context = self.context, self._new_context()
+            graph = Graph(self._stream, lambda: captured.enqueue(self._stream))
+        except (DeviceError, ImportError) as error:
+            logger.warning("no CUDA graph could be captured, so this model launches plainly: %s", error)
+            self._most_graphs = 0
+            return
+        self._graphs[self._key] = graph, captured
+        self._owned.callback(graph.destroy)
+        self._owned.callback(self._settle)
 
     def _settle(self) -> None:
         """Lets queued work end before its buffers are reused or freed. A dead context has none."""

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
-from converters.recipe import Recipe
 from service.admin.routes import Serving
 from service.protocol.envelope import InferenceRequest
+from service.version_options import VersionOptions
 
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 
@@ -49,10 +49,10 @@ def _upload_schema() -> dict[str, Any]:
         name: {"description": field.description}
         | (
             {"type": "array", "items": {"type": "string"}}
-            if Recipe.is_repeatable(name)
+            if VersionOptions.is_repeatable(name)
             else {"type": "string"}
         )
-        for name, field in Recipe.model_fields.items()
+        for name, field in VersionOptions.model_fields.items()
     }
     files = {"model": {"type": "array", "items": {"type": "string", "format": "binary"}}}
     return {"type": "object", "required": ["model"], "properties": options | files}

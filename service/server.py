@@ -12,7 +12,6 @@ import uvicorn
 import uvloop
 
 from converters.errors import CancelledError
-from converters.recipe import Recipe
 from engines.cuda.discovery import find_gpus
 from engines.errors import BackendError, TrtserveError
 from service.app import App
@@ -22,6 +21,7 @@ from service.settings import Settings
 from service.store.local_models import add_local_model
 from service.store.records import VersionRecord
 from service.store.repository import Repository
+from service.version_options import VersionOptions
 
 logger = logging.getLogger("trtserve")
 
@@ -39,7 +39,10 @@ class _Uvicorn(uvicorn.Server):
 
 
 def serve(
-    settings: Settings, models: Mapping[str, Path], recipe: Recipe, on_ready: Callable[[Catalog, str], None]
+    settings: Settings,
+    models: Mapping[str, Path],
+    options: VersionOptions,
+    on_ready: Callable[[Catalog, str], None],
 ) -> None:
     """Returns after SIGINT or SIGTERM. Raises if one of the named models cannot be served."""
     converter = settings.converter(serving=True, device_index=settings.devices[0])
@@ -49,7 +52,7 @@ def serve(
     with _listen(settings) as listener:
         repository = Repository(settings.data_dir)
         required = [
-            add_local_model(repository, name, path, recipe, settings.build_timeout)
+            add_local_model(repository, name, path, options, settings.build_timeout)
             for name, path in models.items()
         ]
         uvloop.run(_run(Catalog(repository, converter, settings), settings, listener, required, on_ready))

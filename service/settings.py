@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, field_validator
 
 from converters.host import HostOptions
 from converters.options import Size
+from engines.runner import DEFAULT_CUDA_GRAPHS
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -23,6 +24,12 @@ class Settings(HostOptions, frozen=True):
     api_key: Text | None = Field(None, description="If set, inference needs this as a bearer token.")
     devices: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_split)] = Field(
         [0], min_length=1, description="The GPUs to use, like 0,1. Each runs a worker per model. Default 0."
+    )
+    cuda_graphs: int = Field(
+        DEFAULT_CUDA_GRAPHS,
+        ge=0,
+        description="The most input shapes per model that launch as a CUDA graph, which helps small batches. "
+        "Each holds some GPU memory. 0 turns graphs off. Default 8.",
     )
     max_body_size: Size = Field(512 << 20, ge=1, description="The largest inference request. Default 512MiB.")
     max_upload_size: Size = Field(64 << 30, ge=1, description="The largest upload. Default 64GiB.")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import trtserve
+from engines.cuda.adapters import release_devices
 from engines.cuda.discovery import find_gpus
 from tests import models
 from tests.server import Server
@@ -21,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the simulated GPU")
     if item.get_closest_marker("gpu") and not find_gpus():
         pytest.skip("needs a GPU, real or simulated")
+
+
+@pytest.fixture(autouse=True)
+def _contexts_end_with_the_test():
+    yield
+    release_devices()
 
 
 @pytest.fixture(params=["pycuda", "cuda-bindings"])

@@ -1,19 +1,17 @@
 """Picks the CUDA binding, and shares one Device per GPU among the runners that use it."""
 
+import atexit
 import importlib.util
 import os
 import threading
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 
 from engines.cuda.device import Device
 from engines.cuda.discovery import find_gpus
-from engines.errors import BackendError
+from engines.errors import BackendError, DeviceError
 
 _lock = threading.Lock()
 _devices: dict[tuple[str, int], Device] = {}
-_users: Counter[tuple[str, int]] = Counter()
 
 
 def adapter_name() -> str:
@@ -26,20 +24,21 @@ def adapter_name() -> str:
     return name
 
 
-@contextmanager
-def shared_device(index: int) -> Iterator[Device]:
+def shared_device(index: int) -> Device:
+    """Its context is kept until the process ends, since TensorRT holds handles into it while it is loaded."""
     key = (adapter_name(), index)
     with _lock:
         if key not in _devices:
             _devices[key] = _open(*key)
-        _users[key] += 1
-    try:
-        yield _devices[key]
-    finally:
-        with _lock:
-            _users[key] -= 1
-            if not _users[key]:
-                _devices.pop(key).release()
+        return _devices[key]
+
+
+@atexit.register
+def release_devices() -> None:
+    with _lock:
+        while _devices:
+            with suppress(DeviceError):
+                _devices.popitem()[1].release()
 
 
 def _open(adapter: str, index: int) -> Device:

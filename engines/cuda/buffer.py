@@ -21,6 +21,8 @@ class Buffer:
         self._owned = ExitStack()
         self._pinned: Array = np.empty(0, np.uint8)
         self.address = 0
+        self.moves = 0
+        """How often it was reallocated. An address may come back, so it cannot tell that."""
         self.shape: Shape = ()
 
     def reserve(self, size_bytes: int) -> None:
@@ -28,6 +30,7 @@ class Buffer:
         if size_bytes <= self._pinned.size:
             return
         self.free()
+        self.moves += 1
         with ExitStack() as owned:
             pinned = self._device.allocate_pinned(size_bytes)
             owned.callback(self._device.free_pinned, pinned)

@@ -10,7 +10,6 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 
 from converters.isolation import Monitor
-from converters.recipe import Recipe
 from service.admin.status import model_status, version_status
 from service.admin.upload import receive_upload
 from service.asgi import read_chunks
@@ -20,6 +19,7 @@ from service.errors import ConflictError, NotFoundError, RequestError
 from service.settings import Settings
 from service.store.records import VersionRecord
 from service.store.repository import check_name, parse_version
+from service.version_options import VersionOptions
 
 _JSON_LIMIT_BYTES = 4096
 _DOWNLOAD_BYTES = 1 << 20
@@ -46,8 +46,8 @@ def admin_routes(catalog: Catalog, settings: Settings) -> APIRouter:
             )
         with repository.staging() as staged:
             received = await receive_upload(request, staged, settings.max_upload_size)
-            recipe = Recipe.parse(received.options)
-            record = await asyncio.to_thread(repository.add, name, staged, received.files, recipe, "upload")
+            options = VersionOptions.parse(received.options)
+            record = await asyncio.to_thread(repository.add, name, staged, received.files, options, "upload")
         catalog.build(record)
         if wait:
             await catalog.wait_for(record)
@@ -129,7 +129,7 @@ def _open_engine(catalog: Catalog, record: VersionRecord) -> BinaryIO:
     """Through the converter, which checks the entry, and rebuilds one that is damaged or evicted."""
     assert record.contents is not None
     source = catalog.repository.source(record, record.contents)
-    with catalog.converter.convert(source, Recipe.parse(record.options), Monitor()) as plan:
+    with catalog.converter.convert(source, VersionOptions.parse(record.options).recipe, Monitor()) as plan:
         if plan.engine_path is None:
             raise NotFoundError(
                 f"version {record.version} is not one TensorRT engine; its status lists its segments"

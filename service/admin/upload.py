@@ -11,11 +11,11 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
 from converters.errors import OptionError
-from converters.recipe import Recipe
 from converters.source import is_confined
 from service.asgi import too_large
 from service.errors import RequestError, TooLargeError
 from service.store.repository import file_path
+from service.version_options import VersionOptions
 
 _MOST_PARTS = 10_000
 _FIELD_LIMIT_BYTES = 4096
@@ -100,7 +100,7 @@ class _PartReader:
         if self._field == "model":
             self._begin_file(parameters.get(b"filename"))
         else:
-            Recipe.check_names([self._field])
+            VersionOptions.check_names([self._field])
 
     def _begin_file(self, given: bytes | None) -> None:
         if given is None:
@@ -127,7 +127,7 @@ class _PartReader:
             return
         options, value = self.upload.options, _text(self._text)
         self._text.clear()
-        if Recipe.is_repeatable(self._field):
+        if VersionOptions.is_repeatable(self._field):
             options.setdefault(self._field, []).extend(filter(str.strip, value.splitlines()))
         elif options.setdefault(self._field, value) != value:
             raise OptionError(f"{self._field} is given twice, with different values; keep one")

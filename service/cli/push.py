@@ -12,7 +12,6 @@ import httpx
 from converters.errors import ConversionError, OptionError
 from converters.isolation import Progress
 from converters.reading import read_local
-from converters.recipe import Recipe
 from engines.errors import TrtserveError
 from service.auth import read_token, token_path
 from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
@@ -20,6 +19,7 @@ from service.cli.display import print_json, print_summary, progress_bar
 from service.errors import RequestError
 from service.settings import Settings
 from service.store.repository import check_name
+from service.version_options import VersionOptions
 
 _POLL_S = 0.2
 _CHUNK_BYTES = 1 << 20
@@ -33,12 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
     title = "token (for a server on this machine, the data directory's is the default)"
     add_flags(parser, Settings, title, only=("admin_token", "data_dir"))
-    add_flags(parser, Recipe, "build options")
+    add_flags(parser, VersionOptions, "build options")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = given(arguments, Recipe)
-    Recipe.parse(options)
+    options = given(arguments, VersionOptions)
+    VersionOptions.parse(options)
     try:
         check_name(arguments.name)
     except RequestError as error:

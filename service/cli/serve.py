@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from converters.errors import OptionError
-from converters.recipe import Recipe
 from service.catalog import Catalog
 from service.cli.arguments import MODEL_HELP, add_flags, given, model_path
 from service.cli.curl_example import curl_example
@@ -14,6 +13,7 @@ from service.errors import RequestError
 from service.server import serve
 from service.settings import Settings
 from service.store.repository import check_name
+from service.version_options import VersionOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,15 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"{MODEL_HELP}, or a TensorRT engine. Served under its stem unless named",
     )
     add_flags(parser, Settings, "server")
-    add_flags(parser, Recipe, "build options, for the models named here")
+    add_flags(parser, VersionOptions, "build options, for the models named here")
 
 
 def run(arguments: argparse.Namespace) -> None:
     logging.getLogger("trtserve").setLevel(logging.INFO)
     logging.getLogger("trtserve.tensorrt").setLevel(logging.WARNING)
     settings = Settings.from_environment(given(arguments, Settings))
-    recipe = Recipe.from_environment(given(arguments, Recipe))
-    if given(arguments, Recipe) and not arguments.models:
+    options = VersionOptions.from_environment(given(arguments, VersionOptions))
+    if given(arguments, VersionOptions) and not arguments.models:
         raise OptionError("build options apply to the models named on this command line, and there is none")
     named: dict[str, str] = {}
     for name, model in map(_name_and_model, arguments.models):
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
             line = curl_example(url, name, catalog.registry.serving[name].signature, bool(settings.api_key))
             print(f"\nTry it:\n\n{line}\n", flush=True)
 
-    serve(settings, {name: model_path(model) for name, model in named.items()}, recipe, show_examples)
+    serve(settings, {name: model_path(model) for name, model in named.items()}, options, show_examples)
 
 
 def _name_and_model(argument: str) -> tuple[str, str]:

@@ -16,6 +16,7 @@ from service.settings import Settings
 _LARGE_JSON_BYTES = 256 << 10
 _LARGE_JSON_VALUES = 16 << 10
 _ALIGNMENT = 16
+_TIMING = b"queue;dur=%.3f, compute;dur=%.3f, batch;desc=%d"
 
 
 class InferenceRoute:
@@ -50,18 +51,23 @@ class InferenceRoute:
                 self._codec_threads, decode_request, body, json_length, signature
             )
         request = model.submit(decoded.inputs)
-        await request.answered
+        if request.answered is not None:
+            await request.answered
         if request.error is not None:
             raise request.error
         outputs = request.outputs
         assert outputs is not None
         arguments = (model.name, model.version, signature, decoded, outputs)
         if (
-            sum(outputs[name].size for name, binary in decoded.outputs.items() if not binary)
+            sum([outputs[name].size for name, binary in decoded.outputs.items() if not binary])
             < _LARGE_JSON_VALUES
         ):
-            return encode_response(*arguments)
-        return await loop.run_in_executor(self._codec_threads, encode_response, *arguments)
+            headers, parts = encode_response(*arguments)
+        else:
+            headers, parts = await loop.run_in_executor(self._codec_threads, encode_response, *arguments)
+        queue_s, compute_s = request.started_at - request.arrived_at, request.finished_at - request.started_at
+        headers.append((b"server-timing", _TIMING % (queue_s * 1000, compute_s * 1000, request.batch_rows)))
+        return headers, parts
 
 
 def _join(chunks: list[bytes], header: bytes | None) -> tuple[bytes, int]:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from converters.isolation import Monitor
 from converters.pipeline import Conversion, Converter
-from converters.recipe import Recipe
 from converters.source import Source
 from engines.plan import Plan
 from service.serving.served_model import ServedModel
 from service.settings import Settings
 from service.store.records import Contents, VersionRecord
 from service.store.repository import Repository
+from service.version_options import VersionOptions
 
 _LOG_LIMIT_BYTES = 64 << 20
 
@@ -54,14 +54,18 @@ class Loader:
         self._repository, self._converter, self._settings = repository, converter, settings
 
     def load(self, record: VersionRecord, activity: Activity, loop: asyncio.AbstractEventLoop) -> Loaded:
+        options = VersionOptions.parse(record.options)
+
         def serve(plan: Plan) -> ServedModel:
             activity.advance("warming", 0.95)
-            return ServedModel(record.name, record.version, plan, self._settings, loop)
+            return ServedModel(
+                record.name, record.version, plan, self._settings, options.queue_delay_ms / 1000, loop
+            )
 
         source = self._repository.source(record, record.contents or self._read(record, activity))
         resources = ExitStack()
         conversion, model = resources.enter_context(
-            self._converter.load(source, Recipe.parse(record.options), activity.monitor, serve)
+            self._converter.load(source, options.recipe, activity.monitor, serve)
         )
         return Loaded(model, conversion, resources)
 

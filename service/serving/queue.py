@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -17,23 +18,31 @@ class Request:
     group: Hashable | None
     """Requests of one group may share a batch. None runs alone."""
     size_bytes: int
-    answered: asyncio.Future[None]
+    arrived_at: float
+    answered: asyncio.Future[None] | None = None
+    """None if it was answered without waiting."""
     outputs: Tensors | None = None
     error: Exception | None = None
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    batch_rows: int = 0
 
 
 class BatchQueue:
-    """The event loop puts, and worker threads take."""
+    """The event loop puts, and worker threads take. Times are `time.perf_counter`'s."""
 
-    def __init__(self, max_batch_size: int, max_requests: int, max_bytes: int) -> None:
+    def __init__(self, max_batch_size: int, max_requests: int, max_bytes: int, delay_s: float = 0.0) -> None:
         self._max_batch_size, self._max_requests, self._max_bytes = max_batch_size, max_requests, max_bytes
+        self._delay_s = delay_s
         self._waiting = deque[Request]()
-        self._bytes = 0
+        self._bytes = self._rows = 0
         self._closed = False
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        # A worker with nothing to do wakes for any request. One that is gathering wakes for a full batch.
+        self._has_any, self._has_full = threading.Condition(self._lock), threading.Condition(self._lock)
 
     def put(self, request: Request) -> None:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise UnavailableError("the model is being unloaded; send the request again")
             if self._waiting and (
@@ -45,19 +54,43 @@ class BatchQueue:
                 )
             self._waiting.append(request)
             self._bytes += request.size_bytes
-            self._changed.notify()
+            self._rows += self._room_taken(request)
+            self._has_any.notify()
+            if self._rows >= self._max_batch_size:
+                self._has_full.notify()
 
     def take(self) -> list[Request]:
         """Waits for a batch. Empty once the queue is closed and drained."""
-        with self._changed:
-            while not (batch := self._next_batch()) and not self._closed:
-                self._changed.wait()
-            return batch
+        with self._lock:
+            while self._waiting or not self._closed:
+                if not self._waiting:
+                    self._has_any.wait()
+                elif (left_s := self._delay_left_s()) > 0:
+                    self._has_full.wait(left_s)
+                elif batch := self._next_batch():
+                    return batch
+            return []
+
+    def gather(self, until: float) -> list[Request]:
+        """A full batch as soon as there is one, or at the given time whatever waits, which may be nothing."""
+        with self._lock:
+            self._has_full.wait_for(self._is_due, until - time.perf_counter())
+            return self._next_batch() if self._waiting and self._delay_left_s() <= 0 else []
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            self._has_any.notify_all()
+            self._has_full.notify_all()
+
+    def _room_taken(self, request: Request) -> int:
+        return self._max_batch_size if request.group is None else request.rows
+
+    def _is_due(self) -> bool:
+        return self._rows >= self._max_batch_size or self._closed
+
+    def _delay_left_s(self) -> float:
+        return 0.0 if self._is_due() else self._waiting[0].arrived_at + self._delay_s - time.perf_counter()
 
     def _next_batch(self) -> list[Request]:
         """The oldest request, so that none starves, and whichever of its group fit beside it."""
@@ -69,8 +102,9 @@ class BatchQueue:
                 passed_over.append(request)
                 continue
             self._bytes -= request.size_bytes
-            if not request.answered.cancelled():
+            self._rows -= self._room_taken(request)
+            if not (request.answered and request.answered.cancelled()):
                 batch.append(request)
-                room = 0 if request.group is None else room - request.rows
+                room -= self._room_taken(request)
         self._waiting.extendleft(reversed(passed_over))
         return batch

@@ -1,26 +1,46 @@
 """One loaded version: its bounded queue and its workers."""
 
 import asyncio
+from time import perf_counter
 from typing import Self
 
 from engines.datatypes import Tensors
 from engines.plan import Plan
+from engines.runner import RunnerOptions
+from service.serving.batches import answer
+from service.serving.inline import cheap_request_bytes
 from service.serving.queue import BatchQueue, Request
-from service.serving.worker import Worker
+from service.serving.worker import Batch, Worker
 from service.settings import Settings
+
+_GPU_SLOTS = 2
 
 
 class ServedModel:
     """Entered and left on a thread that may block. Every admitted request is answered exactly once."""
 
     def __init__(
-        self, name: str, version: int, plan: Plan, settings: Settings, loop: asyncio.AbstractEventLoop
+        self,
+        name: str,
+        version: int,
+        plan: Plan,
+        settings: Settings,
+        delay_s: float,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.name, self.version, self.plan, self.signature = name, version, plan, plan.signature
         self._loop = loop
-        self._queue = BatchQueue(self.signature.max_batch_size, settings.max_queue, settings.max_queue_size)
-        devices = [0] if plan.runs_on == "onnxruntime" else settings.devices
-        self._workers = [Worker(plan, index, self._queue, loop) for index in devices]
+        self._queue = BatchQueue(
+            self.signature.max_batch_size, settings.max_queue, settings.max_queue_size, delay_s
+        )
+        on_cpu = plan.runs_on == "onnxruntime"
+        self._workers = [
+            Worker(plan, RunnerOptions(index, _GPU_SLOTS, settings.cuda_graphs), self._queue, self._done)
+            for index in ([0] if on_cpu else settings.devices)
+        ]
+        self._may_run_inline = on_cpu and not delay_s
+        self._inline_bytes = -1
+        """Requests up to this size run on the event loop."""
         self.users = 0
         """Requests that have found this model and are not yet answered. Counted on the event loop."""
 
@@ -28,8 +48,9 @@ class ServedModel:
         for worker in self._workers:
             worker.start()
         try:
-            for worker in self._workers:
-                worker.warmed.result()
+            self._runner, *_ = [worker.warmed.result() for worker in self._workers]
+            if self._may_run_inline:
+                self._inline_bytes = cheap_request_bytes(self._runner, self.signature)
         except BaseException:
             self.__exit__()
             raise
@@ -43,14 +64,27 @@ class ServedModel:
     def submit(self, inputs: Tensors) -> Request:
         """Takes inputs that have passed the signature's check, in the signature's order."""
         arrays = inputs.values()
-        rows, group = 1, None
+        rows, group, size_bytes = 1, None, 0
+        for array in arrays:
+            size_bytes += array.nbytes
         if self.signature.batching:
             rows = len(next(iter(arrays)))
-            # A request whose inputs differ in rows relies on broadcasting, which joining would break.
-            if rows and all(len(array) == rows for array in arrays):
-                group = tuple(array.shape[1:] for array in arrays)
-        request = Request(
-            inputs, rows, group, sum(array.nbytes for array in arrays), self._loop.create_future()
-        )
+        request = Request(inputs, rows, group, size_bytes, perf_counter())
+        if size_bytes <= self._inline_bytes:
+            self._run_inline(request)
+            return request
+        # A request whose inputs differ in rows relies on broadcasting, which joining would break.
+        if self.signature.batching and rows and all(len(array) == rows for array in arrays):
+            request.group = tuple(array.shape[1:] for array in arrays)
+        request.answered = self._loop.create_future()
         self._queue.put(request)
         return request
+
+    def _run_inline(self, request: Request) -> None:
+        """Beside the worker, which a CPU runner's `run` allows."""
+        request.outputs = self._runner.run(request.inputs)
+        request.started_at, request.finished_at = request.arrived_at, perf_counter()
+        request.batch_rows = request.rows
+
+    def _done(self, batch: Batch) -> None:
+        self._loop.call_soon_threadsafe(answer, batch)

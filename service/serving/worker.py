@@ -1,91 +1,117 @@
 """The thread that owns one runner, and pulls batches for it."""
 
-import asyncio
 import logging
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from typing import TypeAlias
 
-from engines.datatypes import Tensors
-from engines.errors import DeviceError, InputError, TrtserveError
 from engines.loading import open_runner, warm_up
 from engines.plan import Plan
-from engines.runner import Runner
+from engines.runner import Runner, RunnerOptions
+from service.serving.batches import recover, share_out
 from service.serving.queue import BatchQueue, Request
 
 logger = logging.getLogger("trtserve")
 
+Batch: TypeAlias = list[Request]
+
+_GATHER_SHARE = 0.7
+"""How much of a batch's expected run the next one gathers for. The rest is for packing and upload."""
+_SHORTEST_GATHER_S = 0.0005
+_DURATIONS_KEPT = 4096
+
 
 class Worker(threading.Thread):
-    """Opens and warms its runner, serves until the queue is closed and empty, then closes the runner.
-
-    One batch's run is the next one's gathering time, so nothing here waits on a timer.
-    """
+    """Opens and warms its runner, serves until the queue is closed and empty, then closes the runner."""
 
     def __init__(
-        self, plan: Plan, device_index: int, queue: BatchQueue, loop: asyncio.AbstractEventLoop
+        self, plan: Plan, options: RunnerOptions, queue: BatchQueue, done: Callable[[Batch], None]
     ) -> None:
-        super().__init__(name=f"worker-{device_index}", daemon=True)
-        self._open: Callable[[], Runner] = lambda: open_runner(plan, device_index)
-        self._signature, self._queue, self._loop = plan.signature, queue, loop
-        self.warmed = Future[None]()
+        super().__init__(name=f"worker-{options.device_index}", daemon=True)
+        self._plan, self._options, self._queue, self._done = plan, options, queue, done
+        self.warmed = Future[Runner]()
 
     def run(self) -> None:
         try:
-            with self._open() as runner:
-                warm_up(runner, self._signature)
-                self.warmed.set_result(None)
-                self._serve(runner)
+            with open_runner(self._plan, self._options) as runner:
+                warm_up(runner, self._plan.signature)
+                self.warmed.set_result(runner)
+                pump = Pump(runner, self._queue, self._done)
+                while pump.step():
+                    pass
         except Exception as error:
             if self.warmed.done():
-                logger.error("a model did not unload cleanly: %s", error)
+                logger.exception("a model's worker stopped")
             else:
                 self.warmed.set_exception(error)
 
-    def _serve(self, runner: Runner) -> None:
-        while batch := self._queue.take():
-            execute(runner, batch)
-            self._loop.call_soon_threadsafe(answer, batch)
-            del batch  # Or its tensors would stay in memory for as long as the model is idle.
+
+class Pump:
+    """Keeps a runner's slots busy.
+
+    One batch's run is the next one's gathering time. With a free slot, the next batch is submitted shortly
+    before the running one is expected to end: sooner would make it needlessly small, and later would leave
+    the device idle while it is packed and uploaded.
+    """
+
+    def __init__(self, runner: Runner, queue: BatchQueue, done: Callable[[Batch], None]) -> None:
+        self._runner, self._queue, self._done = runner, queue, done
+        self._in_flight = deque[Batch]()
+        self._failed: list[tuple[Batch, Exception]] = []
+        self._running_since = 0.0
+        self._durations_s: dict[Hashable, float] = {}
+
+    def step(self) -> bool:
+        """False once there will never be more to do."""
+        if not self._in_flight:
+            while self._failed:  # Retries need the runner to themselves.
+                batch, error = self._failed.pop(0)
+                recover(self._runner, batch, error)
+                self._done(batch)
+            if not (batch := self._queue.take()):
+                return False
+            self._running_since = time.perf_counter()
+            self._submit(batch)
+        elif len(self._in_flight) < self._runner.slots and not self._failed and (batch := self._gather()):
+            self._submit(batch)
+        else:
+            self._collect()
+        return True
+
+    def _gather(self) -> Batch:
+        gather_s = _GATHER_SHARE * self._durations_s.get(_size(self._in_flight[0]), 0.0)
+        return self._queue.gather(self._running_since + (gather_s if gather_s > _SHORTEST_GATHER_S else 0.0))
+
+    def _submit(self, batch: Batch) -> None:
+        try:
+            self._runner.submit([request.inputs for request in batch])
+        except Exception as error:
+            self._failed.append((batch, error))
+        else:
+            self._in_flight.append(batch)
+
+    def _collect(self) -> None:
+        batch, started_at = self._in_flight.popleft(), self._running_since
+        try:
+            share_out(batch, self._runner.collect(), max(started_at, batch[-1].arrived_at))
+        except Exception as error:
+            self._failed.append((batch, error))
+            return
+        finally:
+            self._running_since = time.perf_counter()
+        self._done(batch)
+        if self._runner.slots > 1:
+            self._learn(_size(batch), self._running_since - started_at)
+
+    def _learn(self, size: Hashable, duration_s: float) -> None:
+        """Falls at once and rises slowly, since expecting too much would hold finished answers back."""
+        if len(self._durations_s) > _DURATIONS_KEPT:
+            self._durations_s.clear()
+        self._durations_s[size] = min(duration_s, 1.2 * self._durations_s.get(size, duration_s / 2))
 
 
-def execute(runner: Runner, batch: Sequence[Request]) -> None:
-    """Gives every request its outputs or its own error. Never raises."""
-    try:
-        runner.submit([request.inputs for request in batch])
-        share_out(batch, runner.collect())
-    except Exception as error:
-        recover(runner, batch, error)
-
-
-def recover(runner: Runner, batch: Sequence[Request], error: Exception) -> None:
-    """A shared batch that fails is run again in halves, so that only the caller at fault sees an error."""
-    if len(batch) > 1:
-        execute(runner, batch[: len(batch) // 2])
-        execute(runner, batch[len(batch) // 2 :])
-        return
-    if isinstance(error, TrtserveError) and not isinstance(error, InputError):
-        logger.error("a request failed: %s", error)
-    batch[0].error = error
-
-
-def share_out(batch: Sequence[Request], outputs: Tensors) -> None:
-    if len(batch) == 1:
-        batch[0].outputs = outputs
-        return
-    total = sum(request.rows for request in batch)
-    for name, array in outputs.items():
-        if array.shape[:1] != (total,):
-            raise DeviceError(f"output {name!r} has shape {list(array.shape)} for a batch of {total} rows")
-    start = 0
-    for request in batch:
-        end = start + request.rows
-        request.outputs = {name: array[start:end] for name, array in outputs.items()}
-        start = end
-
-
-def answer(batch: Sequence[Request]) -> None:
-    """On the event loop, which is woken once for the whole batch."""
-    for request in batch:
-        if not request.answered.done():
-            request.answered.set_result(None)
+def _size(batch: Batch) -> Hashable:
+    return batch[0].group or batch[0].size_bytes, sum(request.rows for request in batch)

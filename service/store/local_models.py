@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from converters.isolation import Monitor, run_isolated
-from converters.recipe import Recipe
 from converters.source import Source, content_digest, is_engine, relative_path
 from service.store.records import Contents, VersionRecord
 from service.store.repository import Repository, file_path
+from service.version_options import VersionOptions
 
 
 def add_local_model(
-    repository: Repository, name: str, path: Path, recipe: Recipe, timeout_s: float
+    repository: Repository, name: str, path: Path, options: VersionOptions, timeout_s: float
 ) -> VersionRecord:
     earlier = [record for record in repository.versions(name) if record.origin == "command line"]
-    if earlier and _is_unchanged(earlier[-1], path, recipe):
+    if earlier and _is_unchanged(earlier[-1], path, options):
         if earlier[-1].state == "failed":
             return repository.update(name, earlier[-1].version, state="queued", error=None)
         return earlier[-1]
@@ -28,12 +28,12 @@ def add_local_model(
     with repository.staging() as staged:
         for index, file in enumerate(files.values()):
             shutil.copyfile(file, file_path(staged, index))
-        return repository.add(name, staged, list(files), recipe, "command line", contents)
+        return repository.add(name, staged, list(files), options, "command line", contents)
 
 
-def _is_unchanged(record: VersionRecord, path: Path, recipe: Recipe) -> bool:
+def _is_unchanged(record: VersionRecord, path: Path, options: VersionOptions) -> bool:
     """An unchanged graph names the same weight files, so a restart need not parse it."""
-    if record.contents is not None and Recipe.parse(record.options) == recipe:
+    if record.contents is not None and VersionOptions.parse(record.options) == options:
         weights = {location: path.parent / relative_path(location) for location in record.contents.weights}
         with suppress(OSError):
             return content_digest(path, weights) == record.contents.digest

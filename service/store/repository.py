@@ -11,11 +11,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import structs
 
-from converters.recipe import Recipe
 from converters.source import Source
 from engines.files import Scratch, locked, publish_directory, write_atomically
 from service.errors import ConflictError, NotFoundError, RequestError
 from service.store.records import Contents, ModelRecord, VersionRecord
+from service.version_options import VersionOptions
 
 logger = logging.getLogger("trtserve")
 
@@ -99,7 +99,7 @@ class Repository:
         name: str,
         staged: Path,
         files: Sequence[str],
-        recipe: Recipe,
+        options: VersionOptions,
         origin: Literal["upload", "command line"],
         contents: Contents | None = None,
     ) -> VersionRecord:
@@ -112,7 +112,7 @@ class Repository:
                 version=number,
                 origin=origin,
                 created=datetime.now(UTC).isoformat(timespec="seconds"),
-                options=recipe.model_dump(mode="json"),
+                options=options.model_dump(mode="json"),
                 files=list(files),
                 contents=contents,
             )

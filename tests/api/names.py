@@ -21,6 +21,10 @@ annotation or its assignment says otherwise. `trt` is always the module."""
 
 RTX_ONLY = {
     "ComputeCapability",
+    "CudaGraphStrategy",
+    "ICudaEngine.create_runtime_config",
+    "IRuntimeCache",
+    "IRuntimeConfig",
     "IBuilderConfig.num_compute_capabilities",
     "IBuilderConfig.set_compute_capability",
 }

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trtserve
+from engines.cuda.adapters import release_devices
 from engines.errors import DeviceError
 from engines.loading import open_runner
 from tests import models
@@ -19,6 +20,7 @@ def plan(request, convert, adapter):
     control.reset()
     yield convert(models.scale(2), backend=request.param)
     assert control.violations() == []
+    release_devices()
     assert not any(control.live().values()), control.live()
     control.reset()
 
@@ -37,6 +39,7 @@ def test_a_load_that_fails_at_any_call_leaves_nothing(plan, step):
         with pytest.raises(trtserve.TrtserveError) as failure:
             open_runner(plan)
         kept.append(failure)  # A stored traceback must not keep an engine alive.
+        release_devices()
         assert not any(control.live().values()), (nth, control.live())
 
 

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trtserve
+from engines.cuda.adapters import release_devices
 from engines.datatypes import BY_NAME
 from engines.loading import open_runner
 from tests import models
@@ -45,6 +46,7 @@ def build(request, convert, monkeypatch):
         from tests.gpu_sim import control
 
         assert control.violations() == []
+        release_devices()
         assert not any(control.live().values()), control.live()
 
 

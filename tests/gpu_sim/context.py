@@ -56,9 +56,11 @@ def _returns_success(method):
 class Context:
     __slots__ = (
         "__weakref__",
+        "_activations",
         "_addresses",
         "_allocators",
         "_block",
+        "_captured",
         "_config",
         "_engine",
         "_last_enqueued",
@@ -74,6 +76,7 @@ class Context:
         self._addresses, self._allocators = {}, {}
         self._shapes = {t.name: t.shape for t in engine._computation.inputs if -1 not in t.shape}
         self._last_enqueued, self._profile = None, 0
+        self._activations, self._captured = None, []
         self.enqueue_emits_profile, self.name, self.profiler = True, "", None
 
     @property
@@ -91,6 +94,11 @@ class Context:
     def get_runtime_config(self):
         return self._config
 
+    def set_device_memory(self, memory, size):
+        if int(memory) % ALIGNMENT or size < self._engine.device_memory_size_v2:
+            _violate("set_device_memory", "the memory is too small, or not aligned")
+        self._activations = int(memory), size
+
     def set_optimization_profile_async(self, profile_index, stream_handle):
         if not 0 <= profile_index < self._engine.num_optimization_profiles:
             raise RuntimeError("there is no such optimization profile")
@@ -107,6 +115,7 @@ class Context:
         if not _within(shape, low, high):
             raise Refusal(f"{shape} for {name} is outside the optimization profile, {low} to {high}")
         self._shapes[name] = shape
+        self._spoil_graphs()
 
     @_returns_success
     def set_tensor_address(self, name, memory):
@@ -116,6 +125,7 @@ class Context:
         if address % (numpy_type(tensor).itemsize if tensor.is_shape_input else ALIGNMENT):
             raise _violate("set_tensor_address", f"the address of {name} is not aligned")
         self._addresses[name] = address
+        self._spoil_graphs()
 
     def get_tensor_address(self, name):
         return self._addresses.get(name, 0)
@@ -175,6 +185,10 @@ class Context:
                 self._allocate(allocator, tensor, job, stream)
         _check(job.enqueue(stream, self._block, capturing))
         self._last_enqueued = key
+        if capturing:
+            self._captured.append(job)
+        if getattr(self._config, "cuda_graph_strategy", None) == trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE:
+            driver().simEnter(b"rtx_graph_launch", False)
         if profiling:
             driver().simSynchronize(stream, None, 0)
             self.report_to_profiler()
@@ -184,6 +198,10 @@ class Context:
         for layer in layers:
             _swallowing(self.profiler.report_layer_time, layer, 0.01)
         return bool(layers)
+
+    def _spoil_graphs(self):
+        for job in self._captured:
+            job.spoilt = True
 
     def _log(self, message):
         self._engine._runtime.logger.log(trt.ILogger.ERROR, message)
@@ -232,7 +250,12 @@ class Context:
             raise Refusal(f"no shape or no address is set for {', '.join(unset)}")
         values = self._shape_values()
         shapes = self._shapes | self._output_shapes(values)
-        return Job(self._engine._computation, shapes, dict(self._addresses), values)
+        if (
+            self._config._strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            and not self._activations
+        ):
+            raise Refusal("no device memory is set")
+        return Job(self._engine._computation, shapes, dict(self._addresses), values, self._activations)
 
     def _compute_now(self, job, stream):
         """Data-dependent shapes make the enqueue wait for the stream. The outputs are still written later."""

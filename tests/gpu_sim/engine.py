@@ -163,9 +163,8 @@ class Engine:
         if not isinstance(config, RuntimeConfig):
             config = self.create_runtime_config()
             config.set_execution_context_allocation_strategy(runtime_config)
-        if config._strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED:
-            raise NotImplementedError("user-managed context memory is not simulated")
-        size = self.device_memory_size_v2
+        managed_by_user = config._strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        size = 4096 if managed_by_user else self.device_memory_size_v2
         if not (block := _reserve("create_execution_context", self._runtime.logger, size, self._block)):
             return None
         context = self._runtime._context_class(self, block, config)

@@ -17,8 +17,10 @@ _queued = {}  # A captured job stays here until its context is dropped; any othe
 class Job:
     """One execution, with its shapes and addresses frozen. It must not keep its context alive."""
 
-    def __init__(self, computation, shapes, addresses, values):
+    def __init__(self, computation, shapes, addresses, values, activations):
         self.computation, self.shapes, self.addresses, self.values = computation, shapes, addresses, values
+        self.activations = activations  # The address and size, where the user manages that memory.
+        self.spoilt = False  # Set if it was captured, and its context was changed afterwards.
         self.results = None  # Set where they had to be computed during the enqueue.
         self.context_block, self.captured = None, False
 
@@ -32,7 +34,8 @@ class Job:
         number = 0 if skipping() else next(_numbers)
         if number:
             _queued[number] = self
-        buffers = self._buffers(self.computation.inputs + self.computation.outputs)
+        scratch = [Tensor(b"activations", *self.activations, True)] if self.activations else []
+        buffers = self._buffers(self.computation.inputs + self.computation.outputs, scratch)
         driver().simSetJobRunner(_run)
         return driver().simExecute(stream, context_block, number, buffers, len(buffers))
 
@@ -47,6 +50,8 @@ class Job:
         return self.computation.run(arrays)
 
     def run(self):
+        if self.spoilt:
+            driver().simViolation(b"cuGraphLaunch", b"the graph's context was changed after the capture")
         try:
             results = self.results or self.compute()
         except Exception as error:  # A GPU does not report bad data, such as an index out of range.
@@ -62,14 +67,14 @@ class Job:
                 reason = f"{tensor.name} came out with shape {result.shape}, not {shape}"
                 driver().simViolation(b"engine_execution", reason.encode())
 
-    def _buffers(self, tensors):
+    def _buffers(self, tensors, extra=()):
         buffers = [
             Tensor(
                 t.name.encode(), self.addresses[t.name], byte_count(t, self.shapes[t.name]), not t.is_input
             )
             for t in tensors
             if not t.is_shape_input
-        ]
+        ] + list(extra)
         return (Tensor * len(buffers))(*buffers)
 
 

@@ -1,6 +1,7 @@
 """The queue's policy, and what a failed batch does to its callers."""
 
 import asyncio
+import time
 
 import numpy as np
 import pytest
@@ -8,15 +9,15 @@ import pytest
 from engines.errors import InputError
 from engines.runner import BlockingRunner
 from service.errors import UnavailableError
+from service.serving.batches import execute
 from service.serving.queue import BatchQueue, Request
-from service.serving.worker import execute
 
 
 @pytest.fixture
 def request_of():
     loop = asyncio.new_event_loop()
     yield lambda rows=1, group="a", value=0: Request(
-        {"x": np.full(rows, value)}, rows, group, 10, loop.create_future()
+        {"x": np.full(rows, value)}, rows, group, 10, time.perf_counter(), loop.create_future()
     )
     loop.close()
 
@@ -51,8 +52,7 @@ def test_only_the_caller_at_fault_gets_the_error(request_of):
                 raise InputError("no threes")
             return {"y": inputs["x"] * 10}
 
-        def close(self):
-            pass
+        close = layer_times_ms = None
 
     batch = [request_of(rows=1 + value % 2, value=value) for value in range(6)]
     execute(Picky(), batch)

@@ -1,0 +1,1 @@
+"""Benchmarks. `make bench` runs `benchmarks.cpu`; `make gpu-check` runs `benchmarks.gpu`."""

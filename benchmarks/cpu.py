@@ -1,0 +1,49 @@
+"""The benchmark that needs no GPU: the server on one core, and the load on another."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import door, overhead, report
+
+_PARTS = {"minilm": overhead.minilm, "simulated": overhead.simulated_gpu, "large": overhead.large_tensors}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--peers", type=Path, required=True, help="an environment with peers/requirements.txt"
+    )
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=["door", *_PARTS], default=["door", *_PARTS])
+    arguments = parser.parse_args()
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2 or not shutil.which("wrk"):
+        sys.exit("this needs two cores and wrk (`apt-get install wrk`)")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    sections, rows = [f"{report.hardware()}. No GPU."], []
+    with tempfile.TemporaryDirectory() as name:
+        if "door" in arguments.only:
+            cells = door.cells(Path(name))
+            for cell in cells:
+                print(f"{cell.title}...", file=sys.stderr)
+                door.measure(cell, arguments.peers.absolute(), cores, arguments.rounds, arguments.seconds)
+            sections.append(report.door_table(cells))
+            rows += report.door_rows(cells)
+            report.plot(cells, arguments.out / "performance.png")
+        for part in [part for part in _PARTS if part in arguments.only]:
+            print(f"{part}...", file=sys.stderr)
+            rows += _PARTS[part](Path(name), cores, arguments.rounds, arguments.seconds)
+    text = "\n\n".join([*sections, report.target_table(rows)])
+    (arguments.out / "results.md").write_text(f"{text}\n")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
