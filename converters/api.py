@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from converters.errors import OptionError
 from converters.host import HostOptions
 from converters.isolation import Monitor
 from converters.pipeline import Conversion
@@ -33,6 +34,10 @@ class Session:
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> Tensors:
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"run takes a dict of arrays, with the keys {list(self.signature.input_by_name)}"
+            )
         arrays = {name: self._as_array(name, value) for name, value in inputs.items()}
         self.signature.check(arrays)
         with self._lock:
@@ -44,7 +49,10 @@ class Session:
 
     def _as_array(self, name: str, value: ArrayLike) -> Array:
         """An array keeps its type, and is refused if that is wrong. Plain numbers take the model's."""
-        array = np.asarray(value)
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise InputError(f"input {name!r} is ragged; pad its rows to one length") from None
         if (spec := self.signature.input_by_name.get(name)) is None:
             return array
         if spec.type.kind == "bytes" and array.dtype.kind in "SUTO":
@@ -71,6 +79,8 @@ def convert(path: str | os.PathLike[str], **options: Any) -> Conversion:
 
     host = HostOptions.from_environment({n: options.pop(n) for n in HostOptions.model_fields if n in options})
     recipe = Recipe.parse(options)
+    if str(path).lower().startswith("hf://"):
+        raise OptionError("hf:// is for the command line; here, pass the path that hf_hub_download returns")
     source = read_local(Path(path))
     with host.converter(serving=False).convert(source, recipe, Monitor(log=logger.debug)) as conversion:
         return conversion

@@ -3,31 +3,24 @@
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from converters.comparison import compare
-from converters.graphs import (
-    READS_ONLY_SHAPE,
-    SIZED_BY_DATA,
-    all_nodes,
-    attribute,
-    constants,
-    declared_shape,
-    infer_types,
-    opset,
-    reads,
-    small_value,
-)
+from converters.graphs import all_nodes, constants, small_value
 from converters.reference import Reference, Trial, is_finite
-from engines.datatypes import BY_DTYPE, Array, Tensors
+from converters.row_tracing import mixing_reason
+from converters.subject import Subject
+from engines.datatypes import BY_DTYPE, Tensors
 from engines.signature import InputSpec
 
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-_DEFAULT_AXIS = {"ArgMax": 0, "ArgMin": 0, "Hardmax": -1, "LogSoftmax": -1, "Softmax": -1, "TopK": -1}
 _ROWS_TRIED = 4
-_NEIGHBOUR_SCALES = (1000.0, 0.001)
+_NEIGHBOUR_SCALES = (1000.0, 0.001, np.nan)
+_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 2e-3
+"""What kernels that vary with the batch size may change."""
+_HALF_TOLERANCE = 1e-2
 
 
 def random_reason(model: ModelProto) -> str | None:
@@ -41,15 +34,21 @@ def random_reason(model: ModelProto) -> str | None:
     return None
 
 
-def unbatched_reason(
-    specs: Sequence[InputSpec], reference: Reference, model: ModelProto | None, tolerance: float = 1e-4
-) -> str | None:
-    """Why requests must run one by one, or None. `tolerance` allows for kernels that vary with the batch."""
+def unbatched_reason(subject: Subject, specs: Sequence[InputSpec]) -> str | None:
+    """Why requests must run one by one, or None."""
+    if not subject.reference.can_run:
+        return _shape_reason(specs) or "ONNX Runtime cannot run it, to show that its rows are independent"
     return (
         _shape_reason(specs)
-        or (_graph_reason(model) if model is not None else None)
-        or _trial_reason(specs, reference, tolerance)
+        or random_reason(subject.model)
+        or mixing_reason(subject, specs)
+        or _trial_reason(specs, subject.reference, _CPU_TOLERANCE)
     )
+
+
+def engine_unbatched_reason(reference: Reference, specs: Sequence[InputSpec]) -> str | None:
+    """The same for a prebuilt engine, which has no graph to read."""
+    return _shape_reason(specs) or _trial_reason(specs, reference, _GPU_TOLERANCE)
 
 
 def _shape_reason(specs: Sequence[InputSpec]) -> str | None:
@@ -69,49 +68,6 @@ def _shape_reason(specs: Sequence[InputSpec]) -> str | None:
         if any(dim.name in names for dim in spec.dims[1:]):
             return f"the batch size is also another dimension of input {spec.name!r}"
     return None
-
-
-def _graph_reason(model: ModelProto) -> str | None:
-    """Catches rows that meet only for rare values, as behind `if x.max() > 1e6`, which trials can miss."""
-    if reason := random_reason(model):
-        return reason
-    for node in all_nodes(model):
-        if node.op_type in SIZED_BY_DATA:
-            return f"node {node.name!r} ({node.op_type}) gives a result whose size depends on the data"
-    named = ModelProto()
-    named.CopyFrom(model)
-    named.graph.ClearField("value_info")
-    for value in named.graph.input:
-        if value.type.tensor_type.shape.dim:
-            value.type.tensor_type.shape.dim[0].dim_param = "rows"
-    types, fixed = infer_types(named), constants(model.graph)
-    data = {value.name for value in model.graph.input}
-    for node in model.graph.node:
-        if node.op_type in READS_ONLY_SHAPE or data.isdisjoint(reads(node)):
-            continue
-        data.update(node.output)
-        shape = declared_shape(types[node.input[0]]) if node.input and node.input[0] in types else None
-        if shape and "rows" in shape and node.input[0] in data:
-            operand = small_value(fixed.get(node.input[1])) if len(node.input) > 1 else None
-            axes = _axes_mixed(node, operand, len(shape), opset(model))
-            if any(-len(shape) <= axis < len(shape) and shape[axis] == "rows" for axis in axes):
-                return f"node {node.name!r} ({node.op_type}) works across the rows of a batch"
-    return None
-
-
-def _axes_mixed(node: NodeProto, operand: Array | None, rank: int, version: int) -> list[int]:
-    if node.op_type in _DEFAULT_AXIS:
-        default = 1 if version < 13 and node.op_type.endswith("max") else _DEFAULT_AXIS[node.op_type]
-        return [attribute(node, "axis", default)]
-    if node.op_type == "DynamicQuantizeLinear":
-        return list(range(rank))
-    given: list[int] = [] if operand is None else operand.reshape(-1).tolist()
-    if node.op_type.startswith("Reduce"):
-        if operand is None and len(node.input) > 1 and node.input[1]:
-            return []
-        everything = [] if attribute(node, "noop_with_empty_axes") else list(range(rank))
-        return given or attribute(node, "axes") or everything
-    return given if node.op_type == "CumSum" else []
 
 
 def _trial_reason(specs: Sequence[InputSpec], reference: Reference, tolerance: float) -> str | None:
@@ -148,7 +104,7 @@ def _trial_reason(specs: Sequence[InputSpec], reference: Reference, tolerance: f
             continue
         if name_changed := _changed(_rows(usual.outputs, kept), _rows(outputs, kept), tolerance / 100):
             return f"a row of output {name_changed!r} changes with the other rows in its batch"
-        shown = shown or _tells_rows_apart(Trial(mixed, outputs))
+        shown = shown or (not np.isnan(scale) and _tells_rows_apart(Trial(mixed, outputs)))
     return None if shown else "generated inputs gave the same or non-finite outputs for every row"
 
 
@@ -159,7 +115,11 @@ def _rows(tensors: Tensors, kept: slice) -> Tensors:
 def _changed(expected: Tensors, actual: Tensors | None, tolerance: float) -> str | None:
     for name, array in expected.items():
         datatype = BY_DTYPE[array.dtype]
-        allowed = tolerance * (100 if datatype.kind == "float" and datatype.bits <= 16 else 1)
+        allowed = (
+            min(100 * tolerance, _HALF_TOLERANCE)
+            if datatype.kind == "float" and datatype.bits <= 16
+            else tolerance
+        )
         if actual is None or not compare(array, actual[name]).within(allowed):
             return name
     return None

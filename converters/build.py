@@ -3,14 +3,13 @@
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import structs
 from onnx import ModelProto
 
-from converters.batching import random_reason, unbatched_reason
+from converters.batching import engine_unbatched_reason, random_reason
 from converters.builder import Builder
 from converters.errors import ConversionError
 from converters.isolation import report_progress
@@ -19,10 +18,10 @@ from converters.reference import Reference
 from converters.report import Verification
 from converters.signatures import derive_signature
 from converters.staging import files_used, save_graph, stage
+from converters.subject import Subject
 from converters.verify import verify
 from engines.cuda.adapters import shared_device
-from engines.errors import BackendError, PlanError
-from engines.onnx_runner import OnnxRunner
+from engines.errors import PlanError
 from engines.plan import Manifest, Plan, Segment, seal
 from engines.runner import RunnerOptions
 from engines.signature import Signature
@@ -38,7 +37,6 @@ _LOG_LEVELS = {
     "verbose": logging.DEBUG,
 }
 _NO_ORIGINAL = "a prebuilt engine has no original model to compare with"
-_ENGINE_ROW_TOLERANCE = 2e-3
 
 
 def build(job: Job, directory: Path) -> Verification:
@@ -48,9 +46,10 @@ def build(job: Job, directory: Path) -> Verification:
         return _adopt_engine(job, directory)
     started = time.monotonic()
     report_progress("reading", 0.02)
-    with _original(job, directory) as (model, reference):
+    with _original(job, directory) as original:
+        model, reference = original.model, original.reference
         report_progress("probing shapes", 0.1)
-        signature, notes = derive_signature(model, job.recipe, reference)
+        signature, notes = derive_signature(original, job.recipe)
         _log_signature(signature, notes)
         report_progress("building", 0.25)
         segments = _build_segments(job, model, signature, directory)
@@ -73,25 +72,17 @@ def check(job: Job, plan: Plan, scratch: Path) -> Verification:
     report_progress("verifying", 0.85)
     if job.source.is_engine:
         return Verification(reason=_NO_ORIGINAL)
-    with _original(job, scratch) as (model, reference):
-        return _verify(job, plan.directory, plan.manifest, model, reference)
+    with _original(job, scratch) as original:
+        return _verify(job, plan.directory, plan.manifest, original.model, original.reference)
 
 
-@contextmanager
-def _original(job: Job, directory: Path) -> Iterator[tuple[ModelProto, Reference]]:
-    model = stage(job.source, directory)
-    try:
-        runner = OnnxRunner(save_graph(model, directory / "original.onnx"), optimize=False)
-    except BackendError as error:
+def _original(job: Job, directory: Path) -> Subject:
+    original = Subject(stage(job.source, directory), directory)
+    if not original.reference.can_run:
         if job.target.flavour is None:
-            raise ConversionError(str(error)) from None
-        absent_reason = str(error)
-    else:
-        with runner:
-            yield model, Reference(runner)
-        return
-    logger.warning("%s", absent_reason)
-    yield model, Reference(None, absent_reason)
+            raise ConversionError(original.reference.rejection)
+        logger.warning("%s", original.reference.rejection)
+    return original
 
 
 def _verify(
@@ -143,7 +134,7 @@ def _adopt_engine(job: Job, directory: Path) -> Verification:
     with TensorRTRunner(flavour, path, edge, RunnerOptions(gpu.index)) as runner:
         reference = Reference(runner)
         reference.settle_style(edge.inputs)
-        reason = unbatched_reason(edge.inputs, reference, None, _ENGINE_ROW_TOLERANCE)
+        reason = engine_unbatched_reason(reference, edge.inputs)
     rows = next((spec.dims[0].max for spec in edge.inputs if spec.dims), 1)
     signature = structs.replace(edge, max_batch_size=rows, unbatched_reason=reason)
     segments = [Segment("tensorrt", 0, edge, None, path.name)]

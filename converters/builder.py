@@ -186,6 +186,7 @@ def _edge_refusals(network: Network, signature: Signature) -> list[Refusal]:
 
 def _blame(model: ModelProto, messages: Sequence[str]) -> Refusal:
     """The builder names layers, and the parser names each layer after its node."""
+    messages = [message for message in messages if "driver version is insufficient" not in message]
     for message in reversed(messages):
         named = [
             node

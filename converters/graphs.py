@@ -69,6 +69,27 @@ def reads(node: NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def data_tensors(graph: GraphProto) -> set[str]:
+    """The inputs, and every tensor that depends on their values rather than on their shapes alone."""
+    data = {value.name for value in graph.input}
+    for node in graph.node:
+        if not data.isdisjoint(values_read(node)):
+            data.update(filter(None, node.output))
+    return data
+
+
+def values_read(node: NodeProto) -> list[str]:
+    if node.op_type in READS_ONLY_SHAPE:
+        return []
+    return node.input[:1] if node.op_type == "CastLike" else reads(node)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
 def consumers(graph: GraphProto) -> defaultdict[str, list[NodeProto]]:
     found = defaultdict[str, list[NodeProto]](list)
     for node in graph.node:
@@ -104,12 +125,8 @@ def declared_shape(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
     """A size, a name, or None for each dimension. None where even the rank is unknown."""
     if not value.type.tensor_type.HasField("shape"):
         return None
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (None if dim.dim_param in ("", "?", "-1", "None") else dim.dim_param)
-        for dim in value.type.tensor_type.shape.dim
-    ]
+    dims = value.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in dims]
 
 
 def infer_types(model: ModelProto) -> dict[str, onnx.ValueInfoProto]:

@@ -7,6 +7,7 @@ from onnx import ModelProto
 from converters.graphs import READS_ONLY_SHAPE, attribute, constants, consumers
 
 _KEEPS_VALUES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
+_KEEPS_INDEXES = _KEEPS_VALUES | {"Add", "Sub", "Cast", "Concat", "Gather", "Slice", "Split"}
 _WIDE_INTEGERS = (6, 7)
 
 SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
@@ -56,6 +57,23 @@ def table_sizes(model: ModelProto) -> dict[str, int]:
                 elif (widens or node.op_type in _KEEPS_VALUES) and node.input[0] == name:
                     pending.append(node.output[0])
     return sizes
+
+
+def unchecked_lookups(model: ModelProto) -> list[str]:
+    """The nodes that index a table with values computed from an integer input that has no known bound."""
+    tables, checked = constants(model.graph), table_sizes(model)
+    loose = {
+        value.name
+        for value in model.graph.input
+        if value.type.tensor_type.elem_type in _WIDE_INTEGERS and value.name not in checked
+    }
+    found = []
+    for node in model.graph.node:
+        if node.op_type == "Gather" and node.input[0] in tables and node.input[1] in loose:
+            found.append(node.name)
+        elif node.op_type in _KEEPS_INDEXES and not loose.isdisjoint(node.input):
+            loose.update(node.output)
+    return found
 
 
 def shape_deciders(model: ModelProto) -> dict[str, set[str]]:

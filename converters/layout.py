@@ -23,6 +23,7 @@ _ELEMENTS_FROM_VALUES = 1 << 22
 _BATCH = re.compile(r"(?i)batch")
 _SIDE = re.compile(r"(?i)height|width|^[hw]$")
 _CHANNELS = re.compile(r"(?i)channel|^c$")
+_TIME = re.compile(r"(?i)seq|time|length|frames|steps")
 _DEFAULTS: dict[Role, Range] = {
     "channels": Range.fixed(3),
     "side": Range(32, 224, 640),
@@ -114,10 +115,15 @@ def read_layout(model: ModelProto, recipe: Recipe) -> Layout:
 
 
 def _add_dimensions(layout: Layout, recipe: Recipe) -> None:
-    # The first axis is the batch, unless the graph calls some other axis that.
+    # The first axis is the batch, unless the graph calls it something else, or calls another axis that.
     leading = {entry.axes[0] for entry in layout.inputs if entry.axes}
+    unlike = {
+        name for name in layout.symbols if _SIDE.search(name) or _CHANNELS.search(name) or _TIME.search(name)
+    }
     named = {name for name in layout.symbols if _BATCH.search(name)}
-    batch = named | (leading - layout.symbols) if named - leading else leading
+    if leading & unlike:
+        named |= {name for name in layout.symbols if name.lower() in ("n", "b", "bs")}
+    batch = named | (leading - layout.symbols if named - leading else leading - unlike)
     limit = recipe.max_batch_size or DEFAULT_MAX_BATCH_SIZE
     for entry in layout.inputs:
         for index, axis in enumerate(entry.axes):

@@ -17,6 +17,7 @@ Point: TypeAlias = dict[str, int]
 
 _MOST_GUESSES = 400
 _MOST_ROW_ELEMENTS = 1 << 21
+_TOO_MANY = "default ranges stop where an input's open dimensions multiply to 2 million; widen it with `dim`"
 _COMMON: dict[Role, tuple[int, ...]] = {
     "batch": (1, 2, 4, 8, 16, 32, 3),
     "channels": (3, 1, 4, 2),
@@ -42,11 +43,11 @@ def find_ranges(
         reference.rejection = rejection
         return {name: variable.range for name, variable in layout.variables.items()}, []
     ranges = search.widen(start)
-    notes = [
-        f"{name} is narrowed from {variable.range} to {ranges[name]}, which the model was shown to accept"
-        for name, variable in layout.variables.items()
-        if (variable.range.min, variable.range.max) != (ranges[name].min, ranges[name].max)
-    ]
+    notes = []
+    for name, variable in layout.variables.items():
+        if (variable.range.min, variable.range.max) != (ranges[name].min, ranges[name].max):
+            reason = search.limits.get(name, "the model rejects the default")
+            notes.append(f"{name} takes {ranges[name]} in place of {variable.range}: {reason}")
     return ranges, notes
 
 
@@ -55,7 +56,10 @@ class _Search:
         self._model, self._layout, self._reference = model, layout, reference
         self._variables = layout.variables
         self._batch = [name for name, variable in self._variables.items() if variable.role == "batch"]
-        self._verdicts: dict[tuple[int, ...], bool] = {}
+        self._verdicts: dict[tuple[int, ...], str | None] = {}
+        self._last_refusal = ""
+        self.limits: dict[str, str] = {}
+        """What stopped each variable that did not reach its default range."""
 
     def given(self, corner: Corner) -> Point:
         return {name: v.range.at(corner) for name, v in self._variables.items() if v.given}
@@ -93,6 +97,8 @@ class _Search:
         many = self._require({**cheap, **{n: s for n, s in self.given("max").items() if n in self._batch}})
         if any(self._accepts({**many, **{name: many[name] * k for name in rows}}) for k in (2, 4)):
             many = self._stretch(many, rows, "max")
+        else:
+            self.limits |= dict.fromkeys(rows, self._last_refusal)
         high.update({name: many[name] for name in self._batch})
         usual = {**start, **{n: max(start[n], min(self._variables[n].range.opt, high[n])) for n in rows}}
         if not self._accepts(usual):
@@ -142,7 +148,9 @@ class _Search:
             goal = {name: pick(point[name], self._variables[name].range.at(corner)) for name in group}
             if self._accepts({**point, **goal}):
                 point = {**point, **goal}
-            elif len({point[name] for name in group}) == 1:
+                continue
+            self.limits |= dict.fromkeys(group, self._last_refusal)
+            if len({point[name] for name in group}) == 1:
                 point = self._furthest(point, group, goal[group[0]])
         return point
 
@@ -173,10 +181,14 @@ class _Search:
     def _accepts(self, point: Point) -> bool:
         key = tuple(point[name] for name in self._variables)
         if key not in self._verdicts:
-            self._verdicts[key] = self._affordable(point, self.given("opt")) and bool(
-                self._reference.attempt(self._layout.specs_at(point), "opt")
-            )
-        return self._verdicts[key]
+            if not self._affordable(point, self.given("opt")):
+                self._verdicts[key] = _TOO_MANY
+            elif self._reference.attempt(self._layout.specs_at(point), "opt"):
+                self._verdicts[key] = None
+            else:
+                self._verdicts[key] = f'the model rejects more, saying "{self._reference.rejection[:240]}"'
+        self._last_refusal = self._verdicts[key] or self._last_refusal
+        return self._verdicts[key] is None
 
     def _affordable(self, point: Point, given: Point) -> bool:
         """Defaults multiply: four open dimensions at 512 would ask for 256 GiB a row."""

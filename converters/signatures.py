@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from converters.batching import unbatched_reason
 from converters.errors import ConversionError
 from converters.graphs import SIZED_BY_DATA, all_nodes, declared_shape, infer_types
-from converters.input_roles import shape_deciders
+from converters.input_roles import shape_deciders, unchecked_lookups
 from converters.layout import read_layout, tensor_type
 from converters.ranges import find_ranges
 from converters.recipe import Recipe
-from converters.reference import Reference
+from converters.subject import Subject
 from engines.datatypes import Shape
 from engines.signature import OutputSpec, Signature
 
 
-def derive_signature(model: ModelProto, recipe: Recipe, reference: Reference) -> tuple[Signature, list[str]]:
+def derive_signature(subject: Subject, recipe: Recipe) -> tuple[Signature, list[str]]:
+    model, reference = subject.model, subject.reference
     layout = read_layout(model, recipe)
     types = infer_types(model)
     outputs = [types[name] for name in dict.fromkeys(value.name for value in model.graph.output)]
@@ -37,11 +38,20 @@ def derive_signature(model: ModelProto, recipe: Recipe, reference: Reference) ->
     batch = [ranges[name] for name, variable in layout.variables.items() if variable.role == "batch"]
     leading = batch or [spec.dims[0] for spec in inputs if spec.dims][:1]
     max_batch_size = max((r.max for r in leading), default=1)
+    if recipe.max_batch_size and not batch and recipe.max_batch_size != max_batch_size:
+        notes.append(
+            f"max_batch_size={recipe.max_batch_size} has no effect, since no dimension is an open batch"
+        )
+    notes += [
+        f"node {name!r} indexes a table with values that cannot be checked on arrival, and TensorRT answers an "
+        "index outside it with zeros; keep them in range"
+        for name in unchecked_lookups(model)[:10]
+    ]
     first_axes = {axis for entry in layout.inputs for axis in entry.axes[:1] if isinstance(axis, str)}
     if others := sorted(axis for axis in first_axes if layout.variables[axis].role != "batch"):
         reason: str | None = f"the first dimension, {others[0]!r}, is not the batch"
     else:
-        reason = unbatched_reason(inputs, reference, model)
+        reason = unbatched_reason(subject, inputs)
     return Signature(
         inputs,
         specs,

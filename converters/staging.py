@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, inliner
 
 from converters.errors import ConversionError
 from converters.graphs import all_tensors, nested_nodes, sort_nodes, weight_names
@@ -45,6 +45,8 @@ def stage(source: Source, directory: Path) -> ModelProto:
         )
     # A fresh copy, since protobuf keeps the memory of cleared fields.
     light: ModelProto = ModelProto.FromString(model.SerializeToString())
+    if light.functions:
+        light = inliner.inline_local_functions(light, convert_version=True)
     _normalise(light)
     return light
 
@@ -65,6 +67,11 @@ def _normalise(model: ModelProto) -> None:
     graph.ClearField("input")
     graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 4)  # Before 4, every weight had to be an input.
+    # Exporters write these for "unknown". TensorRT would take them for names, and demand equal sizes.
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value < 0 or dim.dim_param in ("?", "-1", "None", "unk", "*"):
+                dim.ClearField("value")
     # TensorRT's messages point at nodes by name.
     names = Counter(node.name for node in nested_nodes(graph.node))
     for index, node in enumerate(nested_nodes(graph.node)):

@@ -17,7 +17,7 @@ from engines.errors import BackendError, DeviceError, InputError
 from engines.runner import BlockingRunner
 
 _FATAL_ONLY = 4
-_NATIVE_TYPE = re.compile(r"tensor\((bool|string|double|float|float16|u?int(8|16|32|64))\)")
+_NOT_IN_NUMPY = re.compile(r"tensor\((?!(bool|string|double|float|float16|u?int(8|16|32|64))\))")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)? )?"
 )
@@ -56,8 +56,9 @@ class OnnxRunner(BlockingRunner):
             words = _words(error).replace(f"Load model from {graph} failed:", "")
             raise BackendError(f"ONNX Runtime cannot load the model: {words}") from None
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        self._output_names = [output.name for output in outputs]
-        self._native = all(_NATIVE_TYPE.fullmatch(tensor.type) for tensor in (*inputs, *outputs))
+        self.output_types: dict[str, str] = {output.name: output.type for output in outputs}
+        self._output_names = list(self.output_types)
+        self._native = not any(_NOT_IN_NUMPY.match(tensor.type) for tensor in (*inputs, *outputs))
 
     def run(self, inputs: Tensors) -> Tensors:
         try:

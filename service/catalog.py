@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ class Catalog:
         self.builds: dict[Key, Loading] = {}
         """New versions, until each has failed or taken its place."""
         self.is_ready = False
+        self.stopping = threading.Event()
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._reported: set[Key] = set()
 
@@ -53,6 +55,7 @@ class Catalog:
 
     async def stop_building(self) -> None:
         self.is_ready = False
+        self.stopping.set()
         await self.registry.stop_loading()
 
     async def close(self) -> None:

@@ -129,7 +129,9 @@ def _open_engine(catalog: Catalog, record: VersionRecord) -> BinaryIO:
     """Through the converter, which checks the entry, and rebuilds one that is damaged or evicted."""
     assert record.contents is not None
     source = catalog.repository.source(record, record.contents)
-    with catalog.converter.convert(source, VersionOptions.parse(record.options).recipe, Monitor()) as plan:
+    with catalog.converter.convert(
+        source, VersionOptions.parse(record.options).recipe, Monitor(cancelled=catalog.stopping)
+    ) as plan:
         if plan.engine_path is None:
             raise NotFoundError(
                 f"version {record.version} is not one TensorRT engine; its status lists its segments"

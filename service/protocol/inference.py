@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
 from service.asgi import read_chunks, respond
@@ -16,6 +17,7 @@ from service.settings import Settings
 _LARGE_JSON_BYTES = 256 << 10
 _LARGE_JSON_VALUES = 16 << 10
 _ALIGNMENT = 16
+_WATCH_AFTER_S = 0.02
 _TIMING = b"queue;dur=%.3f, compute;dur=%.3f, batch;desc=%d"
 
 
@@ -37,12 +39,12 @@ class InferenceRoute:
         model = await self._catalog.find(name, version)
         model.users += 1
         try:
-            response = await self._infer(model, body, json_length)
+            response = await self._infer(model, body, json_length, receive)
         finally:
             model.users -= 1
         await respond(send, 200, *response)
 
-    async def _infer(self, model: ServedModel, body: bytes, json_length: int) -> Response:
+    async def _infer(self, model: ServedModel, body: bytes, json_length: int, receive: Receive) -> Response:
         loop, signature = asyncio.get_running_loop(), model.signature
         if (len(body) if signature.takes_strings else json_length) < _LARGE_JSON_BYTES:
             decoded = decode_request(body, json_length, signature)
@@ -52,11 +54,8 @@ class InferenceRoute:
             )
         request = model.submit(decoded.inputs)
         if request.answered is not None:
-            await request.answered
-        if request.error is not None:
-            raise request.error
-        outputs = request.outputs
-        assert outputs is not None
+            await _wait(request.answered, receive)
+        outputs = request.take_outputs()
         arguments = (model.name, model.version, signature, decoded, outputs)
         if (
             sum([outputs[name].size for name, binary in decoded.outputs.items() if not binary])
@@ -68,6 +67,27 @@ class InferenceRoute:
         queue_s, compute_s = request.started_at - request.arrived_at, request.finished_at - request.started_at
         headers.append((b"server-timing", _TIMING % (queue_s * 1000, compute_s * 1000, request.batch_rows)))
         return headers, parts
+
+
+async def _wait(answered: asyncio.Future[None], receive: Receive) -> None:
+    """Gives up the request's place if its caller leaves. Watching takes a task, so only slow ones are."""
+    watchers: list[asyncio.Future[object]] = []
+
+    def watch() -> None:
+        watchers.append(asyncio.ensure_future(receive()))
+        watchers[0].add_done_callback(lambda _: answered.cancel())
+
+    timer = answered.get_loop().call_later(_WATCH_AFTER_S, watch)
+    try:
+        await answered
+    except asyncio.CancelledError:
+        if watchers and watchers[0].done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()
 
 
 def _join(chunks: list[bytes], header: bytes | None) -> tuple[bytes, int]:

@@ -45,7 +45,7 @@ def protocol_routes(catalog: Catalog) -> APIRouter:
 
     @router.get("/models/{name}/versions/{version}/ready")
     async def version_ready(name: str, version: str) -> Response:
-        return _readiness(catalog, name, 0 if version == "0" else parse_version(name, version))
+        return _readiness(catalog, name, parse_version(name, version))
 
     return router
 

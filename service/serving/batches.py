@@ -30,6 +30,8 @@ def recover(runner: Runner, batch: Sequence[Request], error: Exception) -> None:
         return
     if isinstance(error, TrtserveError) and not isinstance(error, InputError):
         logger.error("a request failed: %s", error)
+    if isinstance(error, TrtserveError):
+        error.__traceback__ = error.__context__ = None  # Their frames would keep the whole batch in memory.
     batch[0].error = error
 
 

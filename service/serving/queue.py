@@ -27,6 +27,16 @@ class Request:
     finished_at: float = 0.0
     batch_rows: int = 0
 
+    def take_outputs(self) -> Tensors:
+        """Or raises its error, and lets go of it: an error that led back here would be a reference cycle."""
+        try:
+            if self.error is not None:
+                raise self.error
+        finally:
+            self.error = None
+        assert self.outputs is not None
+        return self.outputs
+
 
 class BatchQueue:
     """The event loop puts, and worker threads take. Times are `time.perf_counter`'s."""

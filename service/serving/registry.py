@@ -99,6 +99,7 @@ class Registry:
         except CancelledError:
             raise
         except Exception as error:
+            activity.monitor.check()  # A version that is deleted loses its files under its build.
             expected = isinstance(error, TrtserveError | OSError)
             message = str(error) if expected else f"loading failed unexpectedly: {error!r}"
             logger.error("%s version %d failed: %s", *key, message, exc_info=not expected)

@@ -120,3 +120,12 @@ def test_the_timing_cache_is_kept_between_builds(convert, data_dir, caplog):
     convert(models.scale(3), data_dir=data_dir, backend="tensorrt")
     assert size > 0
     assert f"timing cache of {size} bytes" in caplog.text
+
+
+@pytest.mark.parametrize("unknown", ["?", "None"])
+def test_dimensions_marked_unknown_need_not_be_equal(convert, unknown):
+    plan = convert(
+        f'(float["{unknown}","{unknown}"] x) => (float["{unknown}","{unknown}"] y) {{ y = Relu(x) }}'
+    )
+    assert plan.engine.ranges["x"]["max"] == [64, 512]
+    assert plan.engine_path

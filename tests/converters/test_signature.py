@@ -6,10 +6,9 @@ import pytest
 import trtserve
 from converters.reading import read_local
 from converters.recipe import Recipe
-from converters.reference import Reference
 from converters.signatures import derive_signature
-from converters.staging import save_graph, stage
-from engines.onnx_runner import OnnxRunner
+from converters.staging import stage
+from converters.subject import Subject
 from tests import models
 
 
@@ -19,9 +18,9 @@ def derive(tmp_path):
         path = (
             text if not isinstance(text, str) else models.save(tmp_path / "m.onnx", text, **(weights or {}))
         )
-        model = stage(read_local(path), tmp_path)
-        with OnnxRunner(save_graph(model, tmp_path / "staged.onnx"), optimize=False) as runner:
-            return derive_signature(model, Recipe.parse(options), Reference(runner))[0]
+        with Subject(stage(read_local(path), tmp_path), tmp_path) as subject:
+            signature, derive.notes = derive_signature(subject, Recipe.parse(options))
+        return signature
 
     return derive
 
@@ -107,20 +106,46 @@ def test_a_range_that_cannot_work_is_named(derive, tmp_path, options, message):
         ("y = Softmax<axis = 0>(x)", "works across the rows"),
         ("m = ReduceMean(x, zero) y = Sub(x, m)", "works across the rows"),
         ("m = ReduceMax(x) big = Greater(m, huge) n = Neg(x) y = Where(big, n, x)", "works across the rows"),
-        ("t = Transpose(x) g = MatMul(t, x) y = MatMul(x, g)", "differs when a row runs alone"),
-        ("t = Transpose(x) g = MatMul(t, x) s = Mul(g, faint) d = MatMul(x, s) y = Add(x, d)", "other rows"),
+        ("t = Transpose(x) g = MatMul(t, x) y = MatMul(x, g)", "works across the rows"),
+        (
+            "f = Reshape(x, flat) m = ReduceMax(f) b = Greater(m, huge) n = Neg(x) y = Where(b, n, x)",
+            "across",
+        ),
+        ("f = Gather(x, zero) b = Greater(f, huge) n = Neg(x) y = Where(b, n, x)", "works across the rows"),
+        ("f = Reshape(x, flat) s = Shape(x) c = CumSum(f, zero) y = Reshape(c, s)", "works across the rows"),
+        ("r = Slice(x, flat, far, zero, flat) s = Mul(r, faint) y = Add(x, s)", "other rows"),
         ("s = Shape<end = 1>(x) n = Cast<to = 1>(s) y = Div(x, n)", "differs when a row runs alone"),
-        ("y = Gather(x, zero)", "one row for each row"),
+        ("y = Gather(x, zero)", "works across the rows"),
         ("y = Concat<axis = 0>(x, x)", "one row for each row"),
         ("r = RandomNormalLike(x) y = Add(x, r)", "random"),
         ("y = Sub(x, x)", "same or non-finite"),
     ],
 )
 def test_rows_that_meet_are_never_merged(derive, graph, reason):
-    constants = "<int64[1] zero = {0}, float huge = {1e30}, float faint = {1e-9}>"
+    constants = """<int64[1] zero = {0}, int64[1] flat = {-1}, int64[1] far = {-99},
+        float huge = {1e30}, float faint = {1e-9}>"""
     assert reason in derive(f"(float[N,3] x) => (float[?,3] y) {constants} {{ {graph} }}").unbatched_reason
 
 
 @pytest.mark.parametrize("graph", ["y = Softmax(x)", "y = Log(x)", "m = ReduceMean(x, one) y = Sub(x, m)"])
 def test_independent_rows_are_merged(derive, graph):
     assert derive(f"(float[N,3] x) => (float[N,3] y) <int64[1] one = {{1}}> {{ {graph} }}").batching
+
+
+def test_a_first_axis_with_another_name_is_not_the_batch(derive):
+    picture = derive("(uint8[height,width,3] x) => (float[height,width,3] y) { y = Cast<to = 1>(x) }")
+    assert (ranges(picture)[:2], picture.batching) == ([(32, 224, 640)] * 2, False)
+    assert ranges(derive("(float[seq,N,3] x) => (float[seq,N,3] y) { y = Relu(x) }"))[:2] == [
+        (1, 128, 512),
+        (1, 8, 64),
+    ]
+
+
+def test_notes_say_what_limited_a_range_and_what_cannot_be_checked(derive):
+    derive("(float[N,3,frames,H,W] x) => (float[N,3,frames,H,W] y) { y = Relu(x) }", max_batch_size=1)
+    assert "default ranges stop" in derive.notes[0]
+    derive("(float[N,2,3] x) => (float[?,6] y) <int64[2] s = {1, 6}> { [baked] y = Reshape(x, s) }")
+    assert "'baked'" in derive.notes[0]
+    text = "(int64[N] ids) => (float[N,2] y) <int64 k = {1}> { i = Sub(ids, k) [find] y = Gather(table, i) }"
+    derive(text, {"table": models.TABLE})
+    assert "node 'find' indexes a table with values that cannot be checked" in derive.notes[0]

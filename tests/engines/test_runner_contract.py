@@ -165,6 +165,13 @@ def test_an_index_outside_its_table_is_refused(build):
             model.run({"ids": [[10]]})
 
 
+def test_what_is_no_array_is_an_input_error(build):
+    with trtserve.load(build(models.scale(2))) as model:
+        for inputs in (floats(1, 3), {"x": [[1, 2, 3], [4]]}, {"x": np.ones((1, 3))}, {"x": [["a"] * 3]}):
+            with pytest.raises(trtserve.InputError):
+                model.run(inputs)
+
+
 def test_any_thread_may_call_and_close(build):
     session = trtserve.load(build(models.scale(2)))
     model = session.__enter__()
