@@ -80,7 +80,7 @@ def simulated_gpu(home: Path, cores: Sequence[int], rounds: int, seconds: int) -
     with trtserve(home / "simulated", model, core=cores[0], env=env) as server:
         check("trtserve", protocol_answer(call, server.port), np.maximum(x, 0))
         ledger = control.Process(home / "gpu", server.pid)
-        for connections in (16, 128):
+        for connections in (16, 64, 256):
             shares = []
             for _ in range(rounds):
                 ledger.restart_timing()

@@ -1,6 +1,9 @@
 """Reading a body and sending a response, for routes that speak ASGI directly."""
 
+import mmap
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeAlias
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
@@ -8,7 +11,10 @@ from starlette.types import Receive, Send
 from engines.sizes import format_size
 from service.errors import Headers, TooLargeError
 
+Body: TypeAlias = bytes | mmap.mmap
+
 _JOIN_BELOW_BYTES = 64 << 10
+_MAP_ABOVE_BYTES = 24 << 20
 
 
 def too_large(limit_bytes: int, flag: str | None) -> TooLargeError:
@@ -16,12 +22,19 @@ def too_large(limit_bytes: int, flag: str | None) -> TooLargeError:
     return TooLargeError(f"the body is over the limit of {format_size(limit_bytes)}; {fix}")
 
 
-async def read_chunks(
-    receive: Receive, content_length: bytes | str | None, limit_bytes: int, flag: str | None = None
-) -> list[bytes]:
-    if content_length is not None and int(content_length) > limit_bytes:
+async def read_body(
+    receive: Receive,
+    content_length: bytes | str | None,
+    limit_bytes: int,
+    flag: str | None = None,
+    prefix: bytes = b"",
+) -> Body:
+    """A large body goes straight to its place: no one step copies it all, and a claimed length costs nothing."""
+    claimed = int(content_length or 0)
+    if claimed > limit_bytes:
         raise too_large(limit_bytes, flag)
-    chunks, size = [], 0
+    chunks, size = [prefix] if prefix else [], 0
+    mapped = _mapped(len(prefix) + claimed) if claimed > _MAP_ABOVE_BYTES else None
     while True:
         message = await receive()
         if message["type"] != "http.request":
@@ -29,8 +42,18 @@ async def read_chunks(
         chunks.append(message.get("body", b""))
         if (size := size + len(chunks[-1])) > limit_bytes:
             raise too_large(limit_bytes, flag)
+        while mapped is not None and chunks:
+            mapped.write(chunks.pop(0))
         if not message.get("more_body"):
-            return chunks
+            return b"".join(chunks) if mapped is None else mapped
+
+
+def _mapped(size_bytes: int) -> mmap.mmap:
+    """The allocator takes a block this large from the kernel each time, and small pages make that slow."""
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 async def respond(send: Send, status: int, headers: Headers, parts: Sequence[bytes | memoryview]) -> None:

@@ -16,11 +16,13 @@ from engines.cuda.discovery import find_gpus
 from engines.errors import BackendError, TrtserveError
 from service.app import App
 from service.catalog import Catalog
+from service.connection import Connection
 from service.errors import NotFoundError, UnavailableError
 from service.settings import Settings
 from service.store.local_models import add_local_model
 from service.store.records import VersionRecord
 from service.store.repository import Repository
+from service.tuning import tune_process
 from service.version_options import VersionOptions
 
 logger = logging.getLogger("trtserve")
@@ -67,7 +69,7 @@ async def _run(
 ) -> None:
     config = uvicorn.Config(
         App(catalog, settings),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -78,6 +80,7 @@ async def _run(
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,
     )
+    tune_process(has_gpu=catalog.converter.target.gpu is not None)
     server, stopping = _Uvicorn(config), asyncio.Event()
 
     def on_signal() -> None:

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from converters.isolation import Monitor
 from service.admin.status import model_status, version_status
 from service.admin.upload import receive_upload
-from service.asgi import read_chunks
+from service.asgi import read_body
 from service.cache_status import cache_status
 from service.catalog import Catalog
 from service.errors import ConflictError, NotFoundError, RequestError
@@ -74,9 +74,9 @@ def admin_routes(catalog: Catalog, settings: Settings) -> APIRouter:
     @router.put("/models/{name}/serving")
     async def choose_version(name: str, request: Request) -> dict[str, Any]:
         """`{"version": 3}` pins or rolls back. `{"version": null}` follows the newest ready version."""
-        chunks = await read_chunks(request.receive, request.headers.get("content-length"), _JSON_LIMIT_BYTES)
+        body = await read_body(request.receive, request.headers.get("content-length"), _JSON_LIMIT_BYTES)
         try:
-            choice = msgspec.json.decode(b"".join(chunks).decode("utf-8-sig"), type=Serving, strict=False)
+            choice = msgspec.json.decode(str(body, "utf-8-sig"), type=Serving, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise RequestError(
                 f'{error}; send {{"version": 3}}, or {{"version": null}} for the newest'

@@ -1,5 +1,6 @@
 """The JSON around an inference request's tensors."""
 
+import codecs
 import re
 import secrets
 from typing import Annotated, TypeAlias
@@ -7,17 +8,19 @@ from typing import Annotated, TypeAlias
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from service.asgi import Body
 from service.errors import RequestError, TooLargeError
 
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Span: TypeAlias = tuple[int, int]
 
 _ENVELOPE_LIMIT_BYTES = 1 << 20
+_COUNTED_BYTES = 1 << 20
 _MOST_ARRAYS = 4096
-_BOM = re.compile(rb" {0,64}\xef\xbb\xbf")
 _DATA = re.compile(rb'"data"[ \t\r\n]*:[ \t\r\n]*\[')
+_SHORT_AND_FLAT = re.compile(rb'[^][{}"]{0,512}+\]')
 # What stands in for an array. Random, so that a caller's own number is never taken for one.
-_MARKS = b"1%d%%d" % secrets.randbits(40)
+_MARK = b"1%d" % secrets.randbits(80)
 
 
 class TensorParameters(Struct, gc=False):
@@ -54,33 +57,40 @@ class InferenceRequest(Struct, gc=False):
 _decoder = msgspec.json.Decoder(InferenceRequest)
 
 
-def read_envelope(
-    body: bytes, end: int, *, may_hold_strings: bool
-) -> tuple[InferenceRequest, dict[bytes, Span]]:
-    """Reads `body[:end]`, less its number arrays.
+def cut_out_arrays(body: Body, end: int, may_hold_strings: bool) -> tuple[bytes, list[Span]]:
+    """`body[:end]` with a numbered mark in place of each array of numbers, and where those arrays are.
 
-    Those are nearly all of the text, and may hold NaN, which is not JSON. Each is replaced by a mark, and
-    the second result says where in the body each mark's array is.
+    They are nearly all of the text, and may hold NaN, which is not JSON.
     """
-    pieces, spans = list[bytes](), dict[bytes, Span]()
-    kept = at = match.end() if (match := _BOM.match(body)) else 0
+    pieces: list[bytes] = []
+    spans: list[Span] = []
+    kept = at = size = 0
     for _ in range(_MOST_ARRAYS):
         if (match := _DATA.search(body, at, end)) is None:
             break
         at = match.end()
         if stop := _end_of_numbers(body, at, end):
-            mark = _MARKS % len(spans)
-            spans[mark] = (at - 1, stop)
-            pieces += (body[kept : at - 1], mark, b" ")
+            pieces += (body[kept : at - 1], _MARK + b"%d " % len(spans))
+            spans.append((at - 1, stop))
+            size += at - kept
             kept = at = stop
-    if not may_hold_strings and end - kept + sum(map(len, pieces)) > _ENVELOPE_LIMIT_BYTES:
+    if size + end - kept > _ENVELOPE_LIMIT_BYTES and not may_hold_strings:
         raise TooLargeError(
             "the request has over 1 MiB of JSON beside its arrays of numbers. If it holds binary tensors, "
             "send the header Inference-Header-Content-Length"
         )
     pieces.append(body[kept:end])
+    return b"".join(pieces), spans
+
+
+def array_number(json: bytes) -> int | None:
+    """Which array this stands for, if it is a mark."""
+    return int(json.removeprefix(_MARK)) if json.startswith(_MARK) else None
+
+
+def parse_envelope(text: bytes) -> InferenceRequest:
     try:
-        return _decoder.decode(b"".join(pieces)), spans
+        return _decoder.decode(text.lstrip(b" ").removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError as error:
         raise RequestError(f"the request does not follow the Open Inference Protocol: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -91,8 +101,10 @@ def read_envelope(
         ) from None
 
 
-def _end_of_numbers(body: bytes, start: int, end: int) -> int | None:
+def _end_of_numbers(body: Body, start: int, end: int) -> int | None:
     """Where the array that opened before `start` closes, if no string or object comes first."""
+    if flat := _SHORT_AND_FLAT.match(body, start, end):
+        return flat.end()
     for stopper in (b'"', b"}", b"{"):
         if (found := body.find(stopper, start, end)) >= 0:
             end = found
@@ -101,4 +113,5 @@ def _end_of_numbers(body: bytes, start: int, end: int) -> int | None:
         return None
     if body.find(b"[", start, stop) < 0:
         return body.find(b"]", start, stop) + 1
-    return stop if body.count(b"[", start, stop) + 1 == body.count(b"]", start, stop) else None
+    pieces = (body[at : min(at + _COUNTED_BYTES, stop)] for at in range(start, stop, _COUNTED_BYTES))
+    return stop if sum(piece.count(b"]") - piece.count(b"[") for piece in pieces) == 1 else None

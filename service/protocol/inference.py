@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
-from service.asgi import read_chunks, respond
+from service.asgi import Body, read_body, respond
 from service.catalog import Catalog
 from service.errors import EncodingError, RequestError
-from service.protocol.codec import HEADER_LENGTH, Response, decode_request, encode_response
+from service.protocol.codec import HEADER_LENGTH, Response
 from service.serving.served_model import ServedModel
 from service.settings import Settings
 
@@ -17,6 +17,7 @@ from service.settings import Settings
 _LARGE_JSON_BYTES = 256 << 10
 _LARGE_JSON_VALUES = 16 << 10
 _ALIGNMENT = 16
+_HEADER_RULE = "Inference-Header-Content-Length must be the length of the JSON in bytes"
 _WATCH_AFTER_S = 0.02
 _TIMING = b"queue;dur=%.3f, compute;dur=%.3f, batch;desc=%d"
 
@@ -31,12 +32,19 @@ class InferenceRoute:
     ) -> None:
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise EncodingError("compressed requests are not supported; send the body as it is")
-        await self._catalog.find(name, version)  # Refuses before the body is read.
+        catalog = self._catalog
+        serving = catalog.registry.serving if version is None else {}
+        if name not in serving:
+            await catalog.find(name, version)  # Refuses before the body is read.
+        declared = _declared_json_length(headers.get(HEADER_LENGTH))
+        # Spaces before the JSON put the tensors after it on a boundary, where they can be used in place.
+        padding = b" " * (-declared % _ALIGNMENT)
         limit = self._settings.max_body_size
-        chunks = await read_chunks(receive, headers.get(b"content-length"), limit, "--max-body-size")
-        body, json_length = _join(chunks, headers.get(HEADER_LENGTH))
-        del chunks
-        model = await self._catalog.find(name, version)
+        body = await read_body(receive, headers.get(b"content-length"), limit, "--max-body-size", padding)
+        json_length = len(padding) + declared or len(body)
+        if json_length > len(body):
+            raise RequestError(f"{_HEADER_RULE}, and the whole body is only {len(body) - len(padding)}")
+        model = serving.get(name) or await catalog.find(name, version)
         model.users += 1
         try:
             response = await self._infer(model, body, json_length, receive)
@@ -44,26 +52,26 @@ class InferenceRoute:
             model.users -= 1
         await respond(send, 200, *response)
 
-    async def _infer(self, model: ServedModel, body: bytes, json_length: int, receive: Receive) -> Response:
-        loop, signature = asyncio.get_running_loop(), model.signature
-        if (len(body) if signature.takes_strings else json_length) < _LARGE_JSON_BYTES:
-            decoded = decode_request(body, json_length, signature)
+    async def _infer(self, model: ServedModel, body: Body, json_length: int, receive: Receive) -> Response:
+        codec = model.codec
+        if (len(body) if model.signature.takes_strings else json_length) < _LARGE_JSON_BYTES:
+            form, inputs = codec.decode(body, json_length)
         else:
-            decoded = await loop.run_in_executor(
-                self._codec_threads, decode_request, body, json_length, signature
+            form, inputs = await model.loop.run_in_executor(
+                self._codec_threads, codec.decode, body, json_length
             )
-        request = model.submit(decoded.inputs)
+        request = model.submit(inputs)
         if request.answered is not None:
             await _wait(request.answered, receive)
-        outputs = request.take_outputs()
-        arguments = (model.name, model.version, signature, decoded, outputs)
-        if (
-            sum([outputs[name].size for name, binary in decoded.outputs.items() if not binary])
-            < _LARGE_JSON_VALUES
-        ):
-            headers, parts = encode_response(*arguments)
+        outputs, json_values = request.take_outputs(), 0
+        for name, as_binary in form.outputs.items():
+            json_values += 0 if as_binary else outputs[name].size
+        if json_values < _LARGE_JSON_VALUES:
+            headers, parts = codec.encode(form, outputs)
         else:
-            headers, parts = await loop.run_in_executor(self._codec_threads, encode_response, *arguments)
+            headers, parts = await model.loop.run_in_executor(
+                self._codec_threads, codec.encode, form, outputs
+            )
         queue_s, compute_s = request.started_at - request.arrived_at, request.finished_at - request.started_at
         headers.append((b"server-timing", _TIMING % (queue_s * 1000, compute_s * 1000, request.batch_rows)))
         return headers, parts
@@ -90,16 +98,8 @@ async def _wait(answered: asyncio.Future[None], receive: Receive) -> None:
             watcher.cancel()
 
 
-def _join(chunks: list[bytes], header: bytes | None) -> tuple[bytes, int]:
-    """The body, and where its JSON ends."""
-    if header is None:
-        body = b"".join(chunks)
-        return body, len(body)
-    size = sum(map(len, chunks))
-    if not header.isdigit() or len(header) > 18 or not 0 < int(header) <= size:
-        raise RequestError(
-            f"Inference-Header-Content-Length must be the length of the JSON, from 1 to the body's {size} bytes"
-        )
-    # Spaces before the JSON put the tensors after it on a boundary, where they can be used in place.
-    padding = b" " * (-int(header) % _ALIGNMENT)
-    return b"".join([padding, *chunks]), len(padding) + int(header)
+def _declared_json_length(header: bytes | None) -> int:
+    """0 where the whole body is JSON."""
+    if header is not None and not (header.isdigit() and len(header) < 18 and int(header)):
+        raise RequestError(f"{_HEADER_RULE}, from 1 up")
+    return int(header or 0)

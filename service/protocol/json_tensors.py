@@ -4,6 +4,7 @@ Large arrays go in pieces, so that another thread can take the GIL between them.
 """
 
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,20 +14,36 @@ import orjson
 import simdjson
 
 from engines.datatypes import Array, DataType
+from service.asgi import Body
 from service.errors import RequestError
 
 _PIECE_BYTES = 256 << 10
 _PIECE_VALUES = 16 << 10
+_FEW_VALUES = 32
 _LONGEST_NUMBER = 4096
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
 _EXPECTED = {"bool": "true or false", "int": "whole numbers", "float": "numbers", "bytes": "strings"}
+_WIDE: dict[str, tuple[str, np.dtype[Any]]] = {
+    "bool": ("", np.dtype(np.bool_)),
+    "float": ("d", np.dtype(np.float64)),
+    "int": ("i", np.dtype(np.int64)),
+    "uint64": ("u", np.dtype(np.uint64)),
+}
 _PYTHON_TYPES: dict[str, set[type]] = {"bool": {bool}, "int": {int}, "float": {int, float}}
 
+# A float too large for its type becomes infinite, as in Triton.
+warnings.filterwarnings("ignore", "overflow encountered in cast", module=__name__)
 
-def decode_numbers(text: bytes, start: int, end: int, datatype: DataType, count: int, name: str) -> Array:
+
+def decode_numbers(text: Body, start: int, end: int, datatype: DataType, count: int, name: str) -> Array:
     """Reads the flat or nested array in `text[start:end]` as `count` values."""
     if count == 0 and not text[start:end].strip(b"[], \t\r\n"):
         return np.empty(0, datatype.dtype)
+    if end - start <= _PIECE_BYTES and text.find(b"[", start + 1, end) < 0:
+        whole = _parse(simdjson.Parser(), text[start:end], datatype, name)
+        if whole.size != count:
+            raise miscounted(name, str(whole.size), count)
+        return whole.astype(datatype.dtype, copy=False)
     values, filled = np.empty(count, datatype.dtype), 0
     parser = simdjson.Parser()
     for piece in _pieces(text, start + 1, end - 1, name):
@@ -35,8 +52,7 @@ def decode_numbers(text: bytes, start: int, end: int, datatype: DataType, count:
             raise RequestError(f"the data of input {name!r} has a comma with no value; remove it")
         if filled + part.size > count:
             raise miscounted(name, f"more than {count}", count)
-        with np.errstate(over="ignore"):
-            values[filled : filled + part.size] = part
+        values[filled : filled + part.size] = part
         filled += part.size
     if filled != count:
         raise miscounted(name, str(filled), count)
@@ -79,16 +95,18 @@ def encode(array: Array, datatype: DataType) -> bytes:
 
 
 def _encode_piece(flat: Array, datatype: DataType) -> bytes:
-    if datatype.kind == "float":
-        flat = flat.astype(np.float64)
-    elif datatype.kind == "bytes" or not datatype.is_native:
+    if datatype.kind == "bytes":
         return orjson.dumps(flat.tolist())
-    text = orjson.dumps(np.ascontiguousarray(flat), option=orjson.OPT_SERIALIZE_NUMPY)
+    if flat.size < _FEW_VALUES or not datatype.is_native:
+        text = orjson.dumps(flat.tolist())
+    else:
+        wide = np.ascontiguousarray(flat, np.float64 if datatype.kind == "float" else None)
+        text = orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY)
     # orjson writes NaN and the infinities alike as null.
     return json.dumps(flat.tolist(), separators=(",", ":")).encode() if b"n" in text else text
 
 
-def _pieces(text: bytes, start: int, end: int, name: str) -> Iterator[bytes]:
+def _pieces(text: Body, start: int, end: int, name: str) -> Iterator[bytes]:
     """Flat JSON arrays that together hold the values, cut at commas."""
     while True:
         cut = text.find(b",", start + _PIECE_BYTES, end)
@@ -97,24 +115,20 @@ def _pieces(text: bytes, start: int, end: int, name: str) -> Iterator[bytes]:
             raise RequestError(
                 f"the data of input {name!r} runs for over {_LONGEST_NUMBER} bytes with no comma"
             )
-        inner = text[start:stop]
-        if b"[" in inner or b"]" in inner:
-            inner = inner.translate(_BRACKETS_TO_SPACES)
-        yield b"[%b]" % inner
+        if text.find(b"[", start, stop) < 0 and text.find(b"]", start, stop) < 0:
+            yield b"".join((b"[", memoryview(text)[start:stop], b"]"))
+        else:
+            yield b"[%b]" % text[start:stop].translate(_BRACKETS_TO_SPACES)
         if cut < 0:
             return
         start = cut + 1
 
 
 def _parse(parser: Any, piece: bytes, datatype: DataType, name: str) -> Array:
-    wide: Any = (
-        np.float64 if datatype.kind == "float" else np.uint64 if datatype.name == "UINT64" else np.int64
-    )
+    code, wide = _WIDE["uint64" if datatype.name == "UINT64" else datatype.kind]
     if datatype.kind != "bool":
         try:
-            part = np.frombuffer(
-                parser.parse(piece).as_buffer(of_type=np.dtype(wide).kind.replace("f", "d")), wide
-            )
+            part = np.frombuffer(parser.parse(piece).as_buffer(of_type=code), wide)
         except (ValueError, TypeError, RuntimeError, OverflowError):
             pass  # NaN, or a fault that the slower reader below will name.
         else:

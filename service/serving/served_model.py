@@ -7,6 +7,7 @@ from typing import Self
 from engines.datatypes import Tensors
 from engines.plan import Plan
 from engines.runner import RunnerOptions
+from service.protocol.codec import Codec
 from service.serving.batches import answer
 from service.serving.inline import cheap_request_bytes
 from service.serving.queue import BatchQueue, Request
@@ -29,7 +30,7 @@ class ServedModel:
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.name, self.version, self.plan, self.signature = name, version, plan, plan.signature
-        self._loop = loop
+        self.loop, self.codec = loop, Codec(name, version, self.signature)
         self._queue = BatchQueue(
             self.signature.max_batch_size, settings.max_queue, settings.max_queue_size, delay_s
         )
@@ -76,7 +77,7 @@ class ServedModel:
         # A request whose inputs differ in rows relies on broadcasting, which joining would break.
         if self.signature.batching and rows and all(len(array) == rows for array in arrays):
             request.group = tuple(array.shape[1:] for array in arrays)
-        request.answered = self._loop.create_future()
+        request.answered = self.loop.create_future()
         self._queue.put(request)
         return request
 
@@ -87,4 +88,4 @@ class ServedModel:
         request.batch_rows = request.rows
 
     def _done(self, batch: Batch) -> None:
-        self._loop.call_soon_threadsafe(answer, batch)
+        self.loop.call_soon_threadsafe(answer, batch)

@@ -12,7 +12,7 @@ from engines.errors import InputError
 from engines.signature import InputSpec, Range, Signature
 from service.errors import RequestError
 from service.protocol import json_tensors
-from service.protocol.codec import decode_request
+from service.protocol.codec import Codec
 
 DTYPES = st.sampled_from(["?", "u1", "i2", "i8", "u8", "f2", "f4", "f8"])
 TENSORS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3))
@@ -32,9 +32,9 @@ def request_for(array, data):
 def test_any_tensor_survives_json(array, nested):
     flat = json.loads(json_tensors.encode(array, BY_DTYPE[array.dtype]))
     text = request_for(array, array.tolist() if nested and array.ndim else flat)
-    decoded = decode_request(text, len(text), signature_for(array))
-    np.testing.assert_array_equal(decoded.inputs["data"], array, strict=True)
-    assert decoded.id == '"data": ['
+    form, inputs = Codec("m", 1, signature_for(array)).decode(text, len(text))
+    np.testing.assert_array_equal(inputs["data"], array, strict=True)
+    assert form.id == '"data": ['
 
 
 @given(st.integers(0, 200), st.integers(0, 2), st.text('[]{}",:-.e19 N\\', max_size=3))
@@ -44,9 +44,9 @@ def test_a_mangled_request_is_refused_or_read_as_json_reads_it(at, removed, inse
     at = len(text) - at % 40 if at % 2 else at % len(text)
     text = text[:at] + inserted.encode() + text[at + removed :]
     try:
-        decoded = decode_request(text, len(text), signature_for(array))
+        _, inputs = Codec("m", 1, signature_for(array)).decode(text, len(text))
     except (RequestError, InputError):
         return
     expected = np.hstack([np.ravel(row) for row in json.loads(text)["inputs"][0]["data"]])
     with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(decoded.inputs["data"].ravel(), expected.astype(np.float32))
+        np.testing.assert_array_equal(inputs["data"].ravel(), expected.astype(np.float32))

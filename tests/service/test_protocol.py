@@ -159,7 +159,7 @@ def test_the_request_wide_binary_flag_yields_to_a_list_of_outputs(server):
         ({"inputs": [X | {"shape": [2**60, 3]}]}, None, "batch size must be from 1 to 4"),
         ({"inputs": [X | {"data": [1, 2]}]}, None, "has 2 values, but its shape needs 3"),
         ({"inputs": [X | {"data": []}]}, None, "has 0 values"),
-        ({"inputs": [X | {"data": [1, 2, 3, 4]}]}, None, "more than 3"),
+        ({"inputs": [X | {"data": [1, 2, 3, 4]}]}, None, "has 4 values"),
         *(({"inputs": [X | {"data": [1, 2, v]}]}, None, "array of numbers") for v in (None, True, "3", {})),
         ({"inputs": [X | {"data": 0}]}, None, "array of numbers"),
         ({"inputs": [X | BINARY_X]}, bytes(12), "exactly one of"),
