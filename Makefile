@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXAMPLE := build/classifier.onnx
 MODEL ?= $(EXAMPLE)
+PEERS ?= $(HOME)/.cache/trtserve-bench/peers
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
 HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test lint gpu-check
+.PHONY: run test lint bench gpu-check
 
 run: $(VENV)/.installed $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
@@ -22,9 +23,21 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: $(VENV)/.dev $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.cpu --peers $(PEERS) $(FLAGS)
+
+# Every step runs even if one before it fails, since time on a GPU is scarce.
 gpu-check:
-	$(HOST_PYTHON) -m service.cli doctor --require-gpu; doctor=$$?; \
-	$(HOST_PYTHON) -m pytest -q -m gpu tests/engines tests/converters tests/service && exit $$doctor
+	status=0; \
+	$(HOST_PYTHON) -m service.cli doctor --require-gpu || status=1; \
+	$(HOST_PYTHON) -m pytest -q -m gpu tests/engines tests/converters tests/service || status=1; \
+	$(HOST_PYTHON) -m benchmarks.gpu || status=1; \
+	exit $$status
+
+$(PEERS)/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install -q -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -18,8 +18,8 @@ def main() -> None:
         "--peers", type=Path, required=True, help="an environment with peers/requirements.txt"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=["door", *_PARTS], default=["door", *_PARTS])
     arguments = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))

@@ -1,9 +1,12 @@
 """What a request costs at the door: trtserve beside its peers, on models that cost next to nothing."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from signal import SIGCONT, SIGSTOP
 
 import numpy as np
 from onnx import numpy_helper, parser
@@ -12,6 +15,7 @@ from benchmarks.calls import check
 from benchmarks.contenders import CONTENDERS, Work
 from benchmarks.load import Sample, wrk
 
+_DRAIN_S = 0.4
 _HEADER = '<ir_version: 8, opset_import: ["" : 17]> '
 
 
@@ -23,8 +27,8 @@ class Cell:
     target: float
     """Times Triton's rate."""
     samples: dict[str, list[Sample]] = field(default_factory=lambda: defaultdict(list))
-    start_s: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    idle_mb: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    start_s: dict[str, float] = field(default_factory=dict)
+    idle_mb: dict[str, float] = field(default_factory=dict)
 
 
 def save_model(path: Path, text: str, **weights: np.ndarray) -> Path:
@@ -52,17 +56,24 @@ def cells(home: Path) -> list[Cell]:
 
 
 def measure(cell: Cell, peers: Path, cores: Sequence[int], rounds: int, seconds: int) -> None:
-    """Each round starts every server afresh, in turn, so that a round's samples can be compared."""
+    """The servers take short turns, frozen in between, so that a round's samples saw the same machine."""
     with CONTENDERS["trtserve"](cell.work, peers, cores[0]):
-        pass  # Fills the cache, so that the starts below are restarts.
-    names = list(CONTENDERS)
-    for number in range(rounds):
-        for name in np.roll(names, number).tolist():
-            with CONTENDERS[name](cell.work, peers, cores[0]) as serving:
-                check(name, serving.answer(), cell.work.y)
-                cell.start_s[name].append(serving.process.start_s)
-                cell.idle_mb[name].append(serving.process.memory_mb())
-                wrk(serving.call, serving.process.port, cell.connections, 1, cores[1])
+        pass  # Fills the cache, so that the start below is a restart.
+    with ExitStack() as stack:
+        servers = {}
+        for name, start in CONTENDERS.items():
+            servers[name] = serving = stack.enter_context(start(cell.work, peers, cores[0]))
+            check(name, serving.answer(), cell.work.y)
+            cell.start_s[name], cell.idle_mb[name] = serving.process.start_s, serving.process.memory_mb()
+            wrk(serving.call, serving.process.port, cell.connections, 1, cores[1])
+            serving.process.signal(SIGSTOP)
+            stack.callback(serving.process.signal, SIGCONT)
+        for number in range(rounds):
+            for name in np.roll(list(servers), number).tolist():
+                process = servers[name].process
+                process.signal(SIGCONT)
                 cell.samples[name].append(
-                    wrk(serving.call, serving.process.port, cell.connections, seconds, cores[1])
+                    wrk(servers[name].call, process.port, cell.connections, seconds, cores[1])
                 )
+                time.sleep(_DRAIN_S)
+                process.signal(SIGSTOP)

@@ -48,7 +48,7 @@ def minilm(home: Path, cores: Sequence[int], rounds: int, seconds: int) -> Itera
         threads(call, server.port, 16, 1)
         runner.submit([inputs] * 16)
         runner.collect()
-        for _ in range(2 * rounds + 1):
+        for _ in range(rounds):
             with _on_core(cores[1]):
                 served = threads(call, server.port, 16, seconds)
             with _on_core(cores[0]):
@@ -76,18 +76,21 @@ def simulated_gpu(home: Path, cores: Sequence[int], rounds: int, seconds: int) -
     model = save_model(home / "simulated.onnx", "(float[N,256] x) => (float[N,256] y) { y = Relu(x) }")
     x = np.random.default_rng(0).standard_normal((1, 256), np.float32)
     call = protocol_call(model.stem, {"x": x}, binary=True)
-    env = gpu_sim.environment(home / "gpu", batch_ms=5, copy_ms=0.25)
-    with trtserve(home / "simulated", model, core=cores[0], env=env) as server:
+    with trtserve(home / "simulated", model, env=gpu_sim.environment(home / "gpu")) as server:
         check("trtserve", protocol_answer(call, server.port), np.maximum(x, 0))
+    # The stand-in engine would compute on the server's own core, which a GPU does not.
+    env = gpu_sim.environment(home / "gpu", batch_ms=5, copy_ms=0.25, skip_compute=True)
+    with trtserve(home / "simulated", model, core=cores[0], env=env) as server:
         ledger = control.Process(home / "gpu", server.pid)
-        for connections in (16, 64, 256):
+        for connections, rows in ((32, 1), (32, 8), (256, 1)):
+            call = protocol_call(model.stem, {"x": x.repeat(rows, axis=0)}, binary=True)
             shares = []
-            for _ in range(rounds):
+            for _ in range(rounds // 2 + 1):
                 ledger.restart_timing()
                 rate = wrk(call, server.port, connections, seconds, cores[1]).per_second
                 (timing,) = ledger.timing()
                 shares.append(timing["busy_s"] / timing["span_s"])
-            title = f"Simulated GPU, 5 ms a batch, {connections} connections: device busy"
+            title = f"Simulated GPU, 5 ms a batch, busy share: {connections} connections x {rows} rows"
             yield Row(title, f"{median(shares):.1%} ({rate:,.0f} a second)", "95%", median(shares) >= 0.95)
 
 

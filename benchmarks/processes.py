@@ -29,6 +29,10 @@ class Running:
     def resident_mb(self, *, peak: bool = False) -> float:
         return _kilobytes(f"/proc/{self.pid}/status", "VmHWM:" if peak else "VmRSS:") * 1024 / 1e6
 
+    def signal(self, number: int) -> None:
+        for pid in list(_family(self.pid)):
+            os.kill(pid, number)
+
     def forget_peak(self) -> None:
         Path(f"/proc/{self.pid}/clear_refs").write_text("5")
 

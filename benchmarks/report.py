@@ -46,10 +46,10 @@ def door_table(cells: Sequence["Cell"]) -> str:
 
     tiny, names = cells[0], list(cells[0].samples)
     rows = [[cell.title, *(describe(cell, name) for name in names)] for cell in cells]
+    rows.append(["Idle memory with the tiny model, MB", *(f"{tiny.idle_mb[name]:.0f}" for name in names)])
     rows.append(
-        ["Idle memory with the tiny model, MB", *(f"{median(tiny.idle_mb[name]):.0f}" for name in names)]
+        ["Start to ready, seconds", *(f"{median(c.start_s[name] for c in cells):.2f}" for name in names)]
     )
-    rows.append(["Start to ready, seconds", *(f"{median(tiny.start_s[name]):.2f}" for name in names)])
     return table(("Requests a second (p50 / p99 ms)", *names), rows)
 
 
@@ -60,11 +60,9 @@ def door_rows(cells: Sequence["Cell"]) -> Iterator[Row]:
         met = triton >= cell.target and (mosec > 1 or not cell.work.binary)
         yield Row(cell.title, f"{triton:.2f}x Triton, {mosec:.2f}x mosec", target, met)
     tiny = cells[0]
-    idle_mb = median(tiny.idle_mb["trtserve"])
+    idle_mb = tiny.idle_mb["trtserve"]
     yield Row("Idle memory with the tiny model", f"{idle_mb:.0f} MB", "150 MB", idle_mb < 150)
-    starts = median(
-        a / b for c in cells for a, b in zip(c.start_s["trtserve"], c.start_s["Triton"], strict=True)
-    )
+    starts = median(cell.start_s["trtserve"] / cell.start_s["Triton"] for cell in cells)
     yield Row("Restart to ready from the cache", f"{starts:.2f}x Triton's time", "1x", starts <= 1)
 
 

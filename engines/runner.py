@@ -10,13 +10,14 @@ import numpy as np
 from engines.datatypes import Tensors
 
 DEFAULT_CUDA_GRAPHS = 8
+GPU_SLOTS = 2
+"""So that one batch uploads while another computes."""
 
 
 @dataclass(frozen=True)
 class RunnerOptions:
     device_index: int = 0
     slots: int = 1
-    """On a GPU, 2 lets one batch upload while another computes."""
     cuda_graphs: int = DEFAULT_CUDA_GRAPHS
     """The most shapes that each slot captures."""
     time_layers: bool = False

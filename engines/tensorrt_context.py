@@ -53,7 +53,7 @@ def _profiler_type(base: Any) -> Any:
     return Profiler
 
 
-class Context:
+class BoundContext:
     """Made, used and closed with the device current, and never changed while its work is in flight."""
 
     def __init__(self, engine: Engine, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:

@@ -11,8 +11,8 @@ from engines.cuda.discovery import find_gpus
 from engines.datatypes import BY_TENSORRT_NAME, Shape
 from engines.errors import DeviceError, PlanError
 from engines.flavours import Flavour, complaints
-from engines.kernel_cache import KernelCache
 from engines.signature import InputSpec, OutputSpec, Range, Signature
+from engines.tensorrt_kernels import KernelCache
 
 
 def reasons(messages: Iterable[str]) -> str:

@@ -66,7 +66,7 @@ class TensorRTRunner(Runner):
             owned.callback(slot.close)
             self._idle.append(slot)
             if options.time_layers:
-                slot.context.time_layers(self._layer_ms)
+                slot.bound.time_layers(self._layer_ms)
         # Now, in case the process is killed, and at the end, for the kernels that real shapes brought.
         engine.save_kernels()
         owned.callback(engine.save_kernels)

@@ -13,7 +13,7 @@ from engines.cuda.device import Device, Event, Stream
 from engines.datatypes import DataType, Tensors
 from engines.errors import DeviceError, InputError
 from engines.signature import Signature
-from engines.tensorrt_context import Context
+from engines.tensorrt_context import BoundContext
 from engines.tensorrt_engine import Engine
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Slot:
         self._shape_inputs = [spec.name for spec in signature.inputs if spec.values is not None]
         # The host reads a shape input's values at enqueue, which a replay would skip.
         self._most_graphs = 0 if self._shape_inputs else most_graphs
-        self._graphs: dict[Hashable, tuple[Graph, Context]] = {}
+        self._graphs: dict[Hashable, tuple[Graph, BoundContext]] = {}
         self._runs = Counter[Hashable]()
         self._key: Hashable = None
         self._owned = ExitStack()
@@ -48,14 +48,14 @@ class Slot:
         for name, buffer in self._inputs.items():
             buffer.fill([part[name] for part in parts])
         self._key = self._current_key()
-        graph, context = self._graphs.get(self._key) or (None, self.context)
-        context.bind(self._key)
+        graph, bound = self._graphs.get(self._key) or (None, self.bound)
+        bound.bind(self._key)
         try:
             for buffer in self._inputs.values():
                 buffer.upload(self._stream)
             self._device.wait_for(self._turn, self._stream)
             if graph is None:
-                context.enqueue(self._stream)
+                bound.enqueue(self._stream)
             else:
                 graph.launch(self._stream)
             self._device.record(self._turn, self._stream)
@@ -81,7 +81,7 @@ class Slot:
         self._inputs = {spec.name: self._buffer(spec.name, spec.type) for spec in signature.inputs}
         self._outputs = {spec.name: self._buffer(spec.name, spec.type) for spec in signature.outputs}
         self._buffers = [*self._inputs.values(), *self._outputs.values()]
-        self.context = self._new_context()
+        self.bound = self._new_context()
         self._owned.callback(self._settle)
         for spec in signature.inputs:
             shape = spec.shape_at("max")
@@ -91,17 +91,17 @@ class Slot:
                 self._inputs[spec.name].fill([largest.reshape(shape)])
         # Sizes the outputs. Where the largest inputs do not go together, outputs grow on first use.
         with suppress(InputError):
-            self.context.bind(self._current_key())
+            self.bound.bind(self._current_key())
 
     def _buffer(self, name: str, datatype: DataType) -> Buffer:
         buffer = Buffer(self._device, datatype, on_host=self._engine.is_on_host(name))
         self._owned.callback(buffer.free)
         return buffer
 
-    def _new_context(self) -> Context:
-        context = Context(self._engine, self._inputs, self._outputs)
-        self._owned.callback(context.close)
-        return context
+    def _new_context(self) -> BoundContext:
+        bound = BoundContext(self._engine, self._inputs, self._outputs)
+        self._owned.callback(bound.close)
+        return bound
 
     def _current_key(self) -> Hashable:
         """A buffer that grew has moved, so a context or graph from before never matches again."""
@@ -119,12 +119,12 @@ class Slot:
         if len(self._runs) > _SHAPES_COUNTED:
             self._runs.clear()
         self._runs[self._key] += 1
-        if self._runs[self._key] < RUNS_BEFORE_CAPTURE or self.context.has_sizes_from_data:
+        if self._runs[self._key] < RUNS_BEFORE_CAPTURE or self.bound.has_sizes_from_data:
             return
         try:
             from engines.cuda.graphs import Graph
 
-            captured, self.context = self.context, self._new_context()
+            captured, self.bound = self.bound, self._new_context()
             graph = Graph(self._stream, lambda: captured.enqueue(self._stream))
         except (DeviceError, ImportError) as error:
             logger.warning("no CUDA graph could be captured, so this model launches plainly: %s", error)

@@ -1,8 +1,10 @@
 """Settings of the interpreter and the allocator that suit a server."""
 
 import ctypes
+import os
 import platform
 import sys
+from contextlib import suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
@@ -15,3 +17,13 @@ def tune_process(*, has_gpu: bool) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 64 << 20)
+    if has_gpu and len(os.sched_getaffinity(0)) == 1:
+        # Each CUDA call releases the GIL, which wakes the event loop. It must not take the only core then.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def tune_gpu_worker() -> None:
+    """Undoes, for the calling thread, what it inherited from the event loop's."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -15,6 +15,8 @@ _COMMANDS = {
     "convert": "Build a model into the engine cache.",
     "inspect": "Show a model's inputs, outputs and operators, and what TensorRT takes.",
     "push": "Upload a model to a running server, and follow its build.",
+    "bench": "Measure a model's latency and throughput by batch size.",
+    "make-benchmark": "Write an ONNX model of one operator, repeated, for `bench` to time.",
     "cache": "List or prune the engine cache.",
     "doctor": "Check the driver, the GPU and the libraries by building and running a tiny engine.",
 }

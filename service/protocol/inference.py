@@ -62,7 +62,11 @@ class InferenceRoute:
             )
         request = model.submit(inputs)
         if request.answered is not None:
-            await _wait(request.answered, receive)
+            try:
+                await _wait(request.answered, receive)
+            except (ClientDisconnect, asyncio.CancelledError):
+                model.withdraw(request)
+                raise
         outputs, json_values = request.take_outputs(), 0
         for name, as_binary in form.outputs.items():
             json_values += 0 if as_binary else outputs[name].size
@@ -78,7 +82,7 @@ class InferenceRoute:
 
 
 async def _wait(answered: asyncio.Future[None], receive: Receive) -> None:
-    """Gives up the request's place if its caller leaves. Watching takes a task, so only slow ones are."""
+    """Raises if the caller leaves. Watching takes a task, so only slow ones are."""
     watchers: list[asyncio.Future[object]] = []
 
     def watch() -> None:

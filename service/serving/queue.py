@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from engines.datatypes import Tensors
@@ -69,6 +70,12 @@ class BatchQueue:
             if self._rows >= self._max_batch_size:
                 self._has_full.notify()
 
+    def withdraw(self, request: Request) -> None:
+        """Unless a worker has taken it already."""
+        with self._lock, suppress(ValueError):
+            self._waiting.remove(request)
+            self._count_out(request)
+
     def take(self) -> list[Request]:
         """Waits for a batch. Empty once the queue is closed and drained."""
         with self._lock:
@@ -77,8 +84,8 @@ class BatchQueue:
                     self._has_any.wait()
                 elif (left_s := self._delay_left_s()) > 0:
                     self._has_full.wait(left_s)
-                elif batch := self._next_batch():
-                    return batch
+                else:
+                    return self._next_batch()
             return []
 
     def gather(self, until: float) -> list[Request]:
@@ -96,6 +103,10 @@ class BatchQueue:
     def _room_taken(self, request: Request) -> int:
         return self._max_batch_size if request.group is None else request.rows
 
+    def _count_out(self, request: Request) -> None:
+        self._bytes -= request.size_bytes
+        self._rows -= self._room_taken(request)
+
     def _is_due(self) -> bool:
         return self._rows >= self._max_batch_size or self._closed
 
@@ -111,10 +122,8 @@ class BatchQueue:
             if batch and (request.group != batch[0].group or request.rows > room):
                 passed_over.append(request)
                 continue
-            self._bytes -= request.size_bytes
-            self._rows -= self._room_taken(request)
-            if not (request.answered and request.answered.cancelled()):
-                batch.append(request)
-                room -= self._room_taken(request)
+            self._count_out(request)
+            batch.append(request)
+            room -= self._room_taken(request)
         self._waiting.extendleft(reversed(passed_over))
         return batch

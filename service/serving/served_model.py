@@ -6,15 +6,13 @@ from typing import Self
 
 from engines.datatypes import Tensors
 from engines.plan import Plan
-from engines.runner import RunnerOptions
+from engines.runner import GPU_SLOTS, RunnerOptions
 from service.protocol.codec import Codec
 from service.serving.batches import answer
 from service.serving.inline import cheap_request_bytes
 from service.serving.queue import BatchQueue, Request
 from service.serving.worker import Batch, Worker
 from service.settings import Settings
-
-_GPU_SLOTS = 2
 
 
 class ServedModel:
@@ -36,7 +34,7 @@ class ServedModel:
         )
         on_cpu = plan.runs_on == "onnxruntime"
         self._workers = [
-            Worker(plan, RunnerOptions(index, _GPU_SLOTS, settings.cuda_graphs), self._queue, self._done)
+            Worker(plan, RunnerOptions(index, GPU_SLOTS, settings.cuda_graphs), self._queue, self._done)
             for index in ([0] if on_cpu else settings.devices)
         ]
         self._may_run_inline = on_cpu and not delay_s
@@ -80,6 +78,9 @@ class ServedModel:
         request.answered = self.loop.create_future()
         self._queue.put(request)
         return request
+
+    def withdraw(self, request: Request) -> None:
+        self._queue.withdraw(request)
 
     def _run_inline(self, request: Request) -> None:
         """Beside the worker, which a CPU runner's `run` allows."""

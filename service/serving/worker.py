@@ -13,6 +13,7 @@ from engines.plan import Plan
 from engines.runner import Runner, RunnerOptions
 from service.serving.batches import recover, share_out
 from service.serving.queue import BatchQueue, Request
+from service.tuning import tune_gpu_worker
 
 logger = logging.getLogger("trtserve")
 
@@ -35,6 +36,8 @@ class Worker(threading.Thread):
         self.warmed = Future[Runner]()
 
     def run(self) -> None:
+        if self._plan.runs_on != "onnxruntime":
+            tune_gpu_worker()
         try:
             with open_runner(self._plan, self._options) as runner:
                 warm_up(runner, self._plan.signature)

@@ -1,0 +1,167 @@
+"""trtserve bench"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.errors import OptionError
+from converters.host import HostOptions
+from converters.operator_model import REPEATS_KEY
+from converters.reading import load_graph, read_local
+from converters.recipe import Recipe
+from converters.reference import Reference
+from engines.datatypes import Tensors
+from engines.errors import InputError
+from engines.loading import open_runner
+from engines.plan import Plan
+from engines.runner import GPU_SLOTS, Runner, RunnerOptions
+from engines.signature import Signature
+from engines.timing import batches_per_second, latencies_s
+from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.display import build_monitor, print_json, print_table
+
+_LAYER_RUNS = 10
+_LAYERS_SHOWN = 30
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "--batch-sizes", metavar="1,8,32", help="default: the powers of two that the model takes"
+    )
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long each measure runs. Default 1")
+    parser.add_argument("--layers", action="store_true", help="also time each layer, at the last batch size")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results in a .png, .svg or .pdf")
+    add_json_flag(parser)
+    add_flags(parser, Recipe, "build options")
+    add_flags(parser, HostOptions, "host")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not 0 < arguments.seconds <= 3600:
+        raise OptionError("--seconds must be above 0, and at most 3600")
+    if (plot := arguments.plot) and (
+        plot.suffix.lower() not in _PLOT_FORMATS or not plot.absolute().parent.is_dir()
+    ):
+        raise OptionError(
+            f"--plot takes a file ending in {', '.join(_PLOT_FORMATS)}, in a folder that exists"
+        )
+    recipe = Recipe.parse(given(arguments, Recipe))
+    converter = HostOptions.from_environment(given(arguments, HostOptions)).converter(serving=True)
+    source = read_local(model_path(arguments.model))
+    properties = {entry.key: entry.value for entry in load_graph(source.graph, source.name).metadata_props}
+    repeats = int(text) if (text := properties.get(REPEATS_KEY, "")).isdecimal() else None
+    report: dict[str, Any] = {"model": source.name, "host": converter.target.describe(), "results": []}
+    opener = partial(open_runner, options=RunnerOptions(slots=GPU_SLOTS))
+    with (
+        build_monitor(show_log=arguments.verbosity is not None) as monitor,
+        converter.load(source, recipe, monitor, opener) as (plan, runner),
+    ):
+        report["runs_on"] = plan.runs_on
+        reference, sizes = Reference(runner), _batch_sizes(plan.signature, arguments.batch_sizes)
+        if not reference.settle_style(plan.signature.inputs):
+            raise InputError(
+                f"the model rejects generated inputs, so it cannot be timed: {reference.rejection}"
+            )
+        for index, rows in enumerate(sizes):
+            monitor.progress(f"timing {rows or 'it'}", index / len(sizes))
+            inputs = reference.generate(plan.signature.inputs, "opt", rows)
+            report["results"].append(_measure(runner, inputs, rows, arguments.seconds, repeats))
+        if arguments.layers:
+            runner.close()
+            report["layers"] = _time_layers(plan, inputs)
+    (print_json if arguments.json else _print)(report)
+    if plot:
+        _draw(report, plot)
+
+
+def _batch_sizes(signature: Signature, text: str | None) -> Sequence[int | None]:
+    """None is the model's usual shape, where its first dimension is not an open batch."""
+    firsts = {(spec.dims[0].min, spec.dims[0].max) if spec.dims else None for spec in signature.inputs}
+    low, high = (firsts.pop() if len(firsts) == 1 else None) or (0, 0)
+    if low == high or high != signature.max_batch_size:
+        if text:
+            raise OptionError("the model's inputs share no open first dimension; leave out --batch-sizes")
+        return [None]
+    low = max(low, 1)
+    if text is None:
+        return sorted({low, high} | {1 << power for power in range(21) if low < 1 << power < high})
+    words = text.replace(",", " ").split()
+    if not words or not all(
+        word.isdecimal() and len(word) < 10 and low <= int(word) <= high for word in words
+    ):
+        raise OptionError(
+            f"--batch-sizes takes numbers from {low} to {high}, like 1,8; or raise --max-batch-size"
+        )
+    return list(map(int, words))
+
+
+def _measure(
+    runner: Runner, inputs: Tensors, rows: int | None, seconds: float, repeats: int | None
+) -> dict[str, Any]:
+    rows = rows or next((len(array) for array in inputs.values() if array.ndim), 1)
+    p50_ms, p99_ms = (np.percentile(latencies_s(runner, inputs, seconds), (50, 99)) * 1000).tolist()
+    return {
+        "batch_size": rows,
+        "shapes": {name: array.shape for name, array in inputs.items()},
+        "p50_ms": p50_ms,
+        "p99_ms": p99_ms,
+        "rows_per_second": rows * batches_per_second(runner, inputs, seconds),
+    } | ({"ms_per_repeat": p50_ms / repeats} if repeats else {})
+
+
+def _time_layers(plan: Plan, inputs: Tensors) -> list[dict[str, Any]]:
+    """On a runner of its own, since profiling slows every run."""
+    with open_runner(plan, RunnerOptions(time_layers=True)) as runner:
+        for _ in range(_LAYER_RUNS):
+            runner.run(inputs)
+        totals = runner.layer_times_ms()
+    return [
+        {"name": name, "ms": totals[name] / _LAYER_RUNS} for name in sorted(totals, key=lambda n: -totals[n])
+    ]
+
+
+def _print(report: dict[str, Any]) -> None:
+    results = report["results"]
+    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in list(results[0]["shapes"].items())[:4])
+    print_table(("", ""), [("model", f"{report['model']}, from {shapes}"), ("host", report["host"])])
+    columns = {"batch_size": "batch", "p50_ms": "p50 ms", "p99_ms": "p99 ms", "rows_per_second": "rows/s"}
+    if "ms_per_repeat" in results[0]:
+        columns["ms_per_repeat"] = "ms a repeat"
+    print()
+    print_table(list(columns.values()), ([_number(result[key]) for key in columns] for result in results))
+    if layers := report.get("layers"):
+        total_ms = sum(layer["ms"] for layer in layers) or 1
+        print(f"\nThe slowest of {len(layers)} layers, at batch {results[-1]['batch_size']}:")
+        shown = layers[:_LAYERS_SHOWN]
+        print_table(
+            ("ms", "share", "layer"),
+            ((_number(x["ms"]), f"{x['ms'] / total_ms:.1%}", x["name"]) for x in shown),
+        )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _draw(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    results = sorted(report["results"], key=lambda result: result["batch_size"])
+    sizes = [str(result["batch_size"]) for result in results]
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    latency, throughput = figure.subplots(1, 2)
+    for label in ("p50", "p99"):
+        latency.plot(sizes, [result[f"{label}_ms"] for result in results], marker="o", label=label)
+    latency.set(xlabel="batch size", ylabel="latency, ms", ylim=(0, None))
+    latency.legend(frameon=False)
+    throughput.bar(sizes, [result["rows_per_second"] for result in results])
+    throughput.set(xlabel="batch size", ylabel="rows a second")
+    where = "the CPU" if report["runs_on"] == "onnxruntime" else "the GPU"
+    figure.suptitle(f"{report['model']} on {report['runs_on']} ({where})", parse_math=False)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,95 @@
+"""Two slots, CUDA graphs and the kernel cache."""
+
+import numpy as np
+import pytest
+
+from engines.cuda.adapters import release_devices
+from engines.loading import open_runner, warm_up
+from engines.runner import RunnerOptions
+from tests import models
+from tests.gpu_sim import control
+
+
+def batch(rows, value):
+    return {"x": np.full((rows, 3), value, np.float32)}
+
+
+def pipeline(runner, sizes):
+    """Keeps both slots full, and checks every answer."""
+    runner.submit([batch(sizes[0], 0)])
+    for number, rows in enumerate(sizes[1:], 1):
+        runner.submit([batch(rows, number)])
+        np.testing.assert_array_equal(runner.collect()["y"], 2 * batch(sizes[number - 1], number - 1)["x"])
+    np.testing.assert_array_equal(runner.collect()["y"], 2 * batch(sizes[-1], len(sizes) - 1)["x"])
+
+
+@pytest.fixture
+def clean():
+    control.reset()
+    yield
+    release_devices()
+    assert (control.violations(), any(control.live().values())) == ([], False)
+
+
+@pytest.mark.gpu
+def test_batches_in_flight_together_keep_their_own_answers_as_graphs_take_over(convert, adapter):
+    with open_runner(convert(models.scale(2)), RunnerOptions(slots=2, cuda_graphs=3)) as runner:
+        pipeline(runner, np.random.default_rng(0).choice([1, 2, 3, 5, 8, 64], 200).tolist())
+
+
+@pytest.mark.simulated
+def test_graphs_are_bounded_in_number_and_replace_plain_launches(convert, adapter, clean):
+    with open_runner(
+        convert(models.scale(2), backend="tensorrt"), RunnerOptions(slots=2, cuda_graphs=2)
+    ) as runner:
+        pipeline(runner, [1] * 8 + [2] * 8 + [3] * 8)
+        assert control.live()["graph_execs"] == 4
+        plain, launched = control.calls("execute_async_v3"), control.calls("cuGraphLaunch")
+        pipeline(runner, [1, 2, 3, 2, 1])
+        assert (control.calls("execute_async_v3") - plain, control.calls("cuGraphLaunch") - launched) == (
+            1,
+            4,
+        )
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("step", "nth"),
+    [
+        ("cuStreamBeginCapture", 1),
+        ("execute_async_v3", 4),
+        ("cuGraphInstantiate", 1),
+        ("create_execution_context", 1),
+    ],
+)
+def test_where_capture_fails_the_launch_is_plain(convert, adapter, clean, caplog, step, nth):
+    with open_runner(convert(models.scale(2), backend="tensorrt")) as runner:
+        control.fail(step, nth)
+        assert [runner.run(batch(1, value))["y"][0, 0] for value in range(8)] == list(range(0, 16, 2))
+        assert (control.calls("cuGraphLaunch"), "launches plainly" in caplog.text) == (0, True)
+
+
+@pytest.mark.simulated
+def test_warm_up_captures_the_usual_batch_and_a_lone_row(convert, clean):
+    plan = convert(models.scale(2), backend="tensorrt")
+    with open_runner(plan, RunnerOptions(slots=2)) as runner:
+        warm_up(runner, plan.signature)
+        control.reset()
+        pipeline(runner, [1, 1, 8, 8])
+        assert control.calls("execute_async_v3") == 0
+
+
+@pytest.mark.simulated
+def test_rtx_uses_its_own_graphs_and_compiles_once(convert, data_dir, clean):
+    plan = convert(models.scale(2), backend="tensorrt-rtx", data_dir=data_dir)
+    with open_runner(plan, RunnerOptions(slots=2)) as runner:
+        pipeline(runner, [1] * 10)
+    calls = [
+        control.calls(name) for name in ("rtx_graph_launch", "cuStreamBeginCapture", "kernel_compilation")
+    ]
+    assert calls == [10, 0, 0]
+    (kept,) = (plan.directory / "kernels").iterdir()
+    kept.write_bytes(b"?" + kept.read_bytes()[1:-1])
+    for _ in range(2):
+        open_runner(plan).close()
+        assert control.calls("kernel_compilation") == 1
