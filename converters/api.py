@@ -83,6 +83,8 @@ def convert(path: str | os.PathLike[str], **options: Any) -> Conversion:
         raise OptionError("hf:// is for the command line; here, pass the path that hf_hub_download returns")
     source = read_local(Path(path))
     with host.converter(serving=False).convert(source, recipe, Monitor(log=logger.debug)) as conversion:
+        if warning := conversion.fallback_warning:
+            logger.warning("%s", warning)
         return conversion
 
 
@@ -92,7 +94,7 @@ def load(plan: Conversion) -> Iterator[Session]:
     if not isinstance(plan, Conversion):
         raise TypeError("load takes the plan that trtserve.convert returns")
     target, job = plan.converter.target, plan.job
-    if target.flavour is not None and plan.runs_on == "onnxruntime":
+    if target.flavour is not None and target.runs_on == "onnxruntime":
         logger.warning("%s", target.describe())
     monitor = Monitor(log=logger.debug)
     with plan.converter.load(job.source, job.recipe, monitor, open_runner) as (conversion, runner):

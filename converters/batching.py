@@ -6,16 +6,13 @@ import numpy as np
 from onnx import ModelProto
 
 from converters.comparison import compare
-from converters.graphs import all_nodes, constants, small_value
+from converters.graphs import constants, is_random, small_value
 from converters.reference import Reference, Trial, is_finite
 from converters.row_tracing import mixing_reason
 from converters.subject import Subject
 from engines.datatypes import BY_DTYPE, Tensors
 from engines.signature import InputSpec
 
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 _ROWS_TRIED = 4
 _NEIGHBOUR_SCALES = (1000.0, 0.001, np.nan)
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 2e-3
@@ -25,11 +22,9 @@ _HALF_TOLERANCE = 1e-2
 
 def random_reason(model: ModelProto) -> str | None:
     fixed = constants(model.graph)
-    for node in all_nodes(model):
-        drops = node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]
-        if drops and (training := small_value(fixed.get(node.input[2]))) is not None:
-            drops = bool(training.any())
-        if node.op_type in _RANDOM or drops:
+    for node in filter(is_random, model.graph.node):
+        training = small_value(fixed.get(node.input[2])) if node.op_type == "Dropout" else None
+        if training is None or training.any():
             return f"the model is random (node {node.name!r}, {node.op_type})"
     return None
 

@@ -1,32 +1,30 @@
 """The steps of a build, in order. These functions are the entry points of a build process."""
 
 import logging
-import shutil
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from msgspec import structs
-from onnx import ModelProto
 
-from converters.batching import engine_unbatched_reason, random_reason
-from converters.builder import Builder
+from converters.batching import random_reason
 from converters.errors import ConversionError
+from converters.graphs import opset
 from converters.isolation import report_progress
 from converters.job import Job
+from converters.prebuilt import adopt_engine
+from converters.preparation import prepare, reference_for
+from converters.reading import load_graph, weight_locations_in
 from converters.reference import Reference
+from converters.repairs.opset import upgrade_opset
 from converters.report import Verification
-from converters.signatures import derive_signature
-from converters.staging import files_used, save_graph, stage
+from converters.split.segments import build_segments
+from converters.staging import external_bytes, stage
 from converters.subject import Subject
 from converters.verify import verify
-from engines.cuda.adapters import shared_device
-from engines.errors import PlanError
 from engines.plan import Manifest, Plan, Segment, seal
-from engines.runner import RunnerOptions
 from engines.signature import Signature
-from engines.tensorrt_engine import Engine
-from engines.tensorrt_runner import TensorRTRunner
 
 logger = logging.getLogger("trtserve")
 
@@ -36,6 +34,7 @@ _LOG_LEVELS = {
     "info": logging.INFO,
     "verbose": logging.DEBUG,
 }
+_OLDEST_RUNNABLE_OPSET = 7
 _NO_ORIGINAL = "a prebuilt engine has no original model to compare with"
 
 
@@ -43,23 +42,33 @@ def build(job: Job, directory: Path) -> Verification:
     """Fills the directory with a sealed plan."""
     logging.getLogger("trtserve.tensorrt").setLevel(_LOG_LEVELS[job.recipe.verbosity])
     if job.source.is_engine:
-        return _adopt_engine(job, directory)
+        signature, segment = adopt_engine(job, directory)
+        seal(directory, _manifest(job, directory, signature, [segment]))
+        return Verification(reason=_NO_ORIGINAL, engine_executed=True)
     started = time.monotonic()
     report_progress("reading", 0.02)
-    with _original(job, directory) as original:
-        model, reference = original.model, original.reference
+    with ExitStack() as opened:
+        original, notes = open_original(job, directory)
+        opened.enter_context(original)
         report_progress("probing shapes", 0.1)
-        signature, notes = derive_signature(original, job.recipe)
-        _log_signature(signature, notes)
+        prepared = prepare(job, original, opened)
+        notes += prepared.notes
+        _log_signature(prepared.signature, [*notes, *(f"repair: {name}" for name in prepared.repairs)])
         report_progress("building", 0.25)
-        segments = _build_segments(job, model, signature, directory)
-        weights = files_used(model)
-        manifest = _manifest(job, directory, signature, segments, notes, time.monotonic() - started, weights)
+        segments = build_segments(
+            job, prepared.splitter, lambda done: report_progress("building", 0.25 + 0.6 * done)
+        )
+        manifest = structs.replace(
+            _manifest(job, directory, prepared.signature, segments),
+            build_seconds=round(time.monotonic() - started, 2),
+            notes=tuple(notes),
+            repairs=tuple(prepared.repairs),
+        )
         report_progress("verifying", 0.85)
-        verification = _verify(job, directory, manifest, model, reference)
-    keep = {name for s in segments for name in (s.engine_file, s.graph_file)}
-    if any(segment.graph_file for segment in segments):
-        keep |= weights
+        verification = _verify(job, directory, manifest, original, prepared.reference)
+    keep = {segment.engine_file for segment in segments}.union(
+        *(_graph_files(directory, s) for s in segments)
+    )
     for path in directory.iterdir():
         if path.is_file() and path.name not in keep:
             path.unlink()
@@ -72,88 +81,47 @@ def check(job: Job, plan: Plan, scratch: Path) -> Verification:
     report_progress("verifying", 0.85)
     if job.source.is_engine:
         return Verification(reason=_NO_ORIGINAL)
-    with _original(job, scratch) as original:
-        return _verify(job, plan.directory, plan.manifest, original.model, original.reference)
+    with open_original(job, scratch)[0] as original:
+        return _verify(
+            job, plan.directory, plan.manifest, original, reference_for(original, plan.manifest.repairs)
+        )
 
 
-def _original(job: Job, directory: Path) -> Subject:
+def open_original(job: Job, directory: Path) -> tuple[Subject, list[str]]:
     original = Subject(stage(job.source, directory), directory)
-    if not original.reference.can_run:
-        if job.target.flavour is None:
-            raise ConversionError(original.reference.rejection)
-        logger.warning("%s", original.reference.rejection)
-    return original
+    if original.reference.can_run:
+        return original, []
+    version = opset(original.model)
+    model = upgrade_opset(original.model) if version < _OLDEST_RUNNABLE_OPSET else None
+    if model is not None and (upgraded := Subject(model, directory)).reference.can_run:
+        return upgraded, [f"ONNX Runtime cannot run opset {version}, so the model's upgrade is its reference"]
+    if job.target.flavour is None:
+        raise ConversionError(original.reference.rejection)
+    logger.warning("%s", original.reference.rejection)
+    return original, []
 
 
 def _verify(
-    job: Job, directory: Path, manifest: Manifest, model: ModelProto, reference: Reference
+    job: Job, directory: Path, manifest: Manifest, original: Subject, reference: Reference
 ) -> Verification:
     gpu = job.target.gpu
     plan = Plan(directory, manifest, job.target.runs_on if gpu else "onnxruntime")
-    return verify(plan, gpu.index if gpu else 0, reference, random_reason(model))
+    return verify(plan, gpu.index if gpu else 0, reference, random_reason(original.model))
 
 
-def _build_segments(job: Job, model: ModelProto, signature: Signature, directory: Path) -> list[Segment]:
-    # TensorRT renames an input that is also an output. The runner hands such a tensor back by itself.
-    computed = tuple(spec for spec in signature.outputs if spec.name not in signature.input_by_name)
-    if not computed:
-        return []
-    prepared = ModelProto()
-    prepared.CopyFrom(model)
-    prepared.graph.ClearField("output")
-    declared = {value.name: value for value in model.graph.output}
-    prepared.graph.output.extend(declared[spec.name] for spec in computed)
-    edge, nodes = Signature(signature.inputs, computed), len(model.graph.node)
-    graph = save_graph(prepared, directory / "0.onnx")
-    if job.target.flavour is None:
-        return [Segment("onnxruntime", nodes, edge, graph.name)]
-    builder = Builder(job.target, job.recipe, job.timing_cache)
-    engine = builder.build(prepared, graph, edge, lambda done: report_progress("building", 0.25 + 0.6 * done))
-    (directory / "0.engine").write_bytes(engine)
-    return [Segment("tensorrt", nodes, edge, graph.name if job.target.is_portable else None, "0.engine")]
+def _graph_files(directory: Path, segment: Segment) -> set[str]:
+    if segment.graph_file is None:
+        return set()
+    return {segment.graph_file, *weight_locations_in(directory / segment.graph_file)}
 
 
-def _adopt_engine(job: Job, directory: Path) -> Verification:
-    flavour, gpu = job.target.flavour, job.target.gpu
-    if flavour is None or gpu is None:
-        raise ConversionError(
-            f"{job.source.name!r} is a TensorRT engine, which needs a GPU; here, give the ONNX model"
+def _manifest(job: Job, directory: Path, signature: Signature, segments: Sequence[Segment]) -> Manifest:
+    def size_bytes(segment: Segment) -> int:
+        path = directory / (segment.engine_file or segment.graph_file or "")
+        return path.stat().st_size + (
+            0 if segment.engine_file else external_bytes(load_graph(path, path.name))
         )
-    path = shutil.copyfile(job.source.graph, directory / "0.engine")
-    try:
-        with shared_device(gpu.index):
-            engine = Engine(flavour, path)
-            try:
-                edge = engine.signature()
-            finally:
-                engine.close()
-    except PlanError as error:
-        raise ConversionError(
-            f"{error}. An engine runs only on the GPU and TensorRT release that built it; give the ONNX model"
-        ) from None
-    with TensorRTRunner(flavour, path, edge, RunnerOptions(gpu.index)) as runner:
-        reference = Reference(runner)
-        reference.settle_style(edge.inputs)
-        reason = engine_unbatched_reason(reference, edge.inputs)
-    rows = next((spec.dims[0].max for spec in edge.inputs if spec.dims), 1)
-    signature = structs.replace(edge, max_batch_size=rows, unbatched_reason=reason)
-    segments = [Segment("tensorrt", 0, edge, None, path.name)]
-    seal(directory, _manifest(job, directory, signature, segments, [], 0.0, set()))
-    return Verification(reason=_NO_ORIGINAL, engine_executed=True)
 
-
-def _manifest(
-    job: Job,
-    directory: Path,
-    signature: Signature,
-    segments: Sequence[Segment],
-    notes: Sequence[str],
-    build_seconds: float,
-    weights: set[str],
-) -> Manifest:
-    files = {segment.engine_file or segment.graph_file or "" for segment in segments}
-    if not all(segment.engine_file for segment in segments):
-        files |= weights
     return Manifest(
         key=job.key,
         key_parts=job.key_parts,
@@ -163,9 +131,8 @@ def _manifest(
         signature=signature,
         segments=tuple(segments),
         workspace_bytes=job.recipe.workspace,
-        size_bytes=sum((directory / name).stat().st_size for name in files),
-        build_seconds=round(build_seconds, 2),
-        notes=tuple(notes),
+        size_bytes=sum(map(size_bytes, segments)),
+        build_seconds=0.0,
     )
 
 

@@ -3,8 +3,8 @@
 import logging
 import re
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ logger = logging.getLogger("trtserve")
 
 _SHORT_OF_MEMORY = re.compile(r"(?i)workspace|OutOfMemory|insufficient memory")
 _REQUESTED = re.compile(r"(?i)requested size (?:was|of) (\d+)")
+_ROUTINE = re.compile("driver version is insufficient|is unused or used only at compile-time")
 _BAD_PROFILE = re.compile(r"k(MIN|OPT|MAX) values")
 
 
@@ -38,21 +39,34 @@ class Builder:
         self, model: ModelProto, graph: Path, signature: Signature, progress: Callable[[float], None]
     ) -> memoryview:
         """`graph` is `model` on disk, beside its weights."""
+        with self._on_device():
+            return self._build(model, graph, signature, progress)
+
+    def parse(self, graph: Path, signature: Signature) -> None:
+        """Raises RefusedError as `build` would, as far as the parser can tell."""
+        with self._on_device():
+            self._parse(graph, signature)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
         gpu = None if self._target.is_portable else self._target.gpu
         with shared_device(gpu.index) if gpu else nullcontext():
             try:
-                return self._build(model, graph, signature, progress)
+                yield
             except ConversionError as error:  # TensorRT's objects must go while their device is current.
                 traceback.clear_frames(error.__traceback__)
                 raise
 
-    def _build(
-        self, model: ModelProto, graph: Path, signature: Signature, progress: Callable[[float], None]
-    ) -> memoryview:
-        _check_edge_types(signature)
+    def _parse(self, graph: Path, signature: Signature) -> Network:
         network = Network(self._flavour, graph)
         if refusals := network.refusals or _edge_refusals(network, signature):
             raise RefusedError(refusals)
+        return network
+
+    def _build(
+        self, model: ModelProto, graph: Path, signature: Signature, progress: Callable[[float], None]
+    ) -> memoryview:
+        network = self._parse(graph, signature)
         config = self._configure(network, signature)
         self._limit_workspace(network, config)
         monitor = config.progress_monitor = _progress_monitor(network.trt, progress)
@@ -62,7 +76,7 @@ class Builder:
         del monitor
         # A largest shape that cannot work only draws a warning, and an engine that fails in service.
         if engine is None or any(map(_BAD_PROFILE.search, messages)):
-            raise self._explain(model, network, signature, list(messages))
+            raise self._explain(model, network, signature, [m for m in messages if not _ROUTINE.search(m)])
         self._save_timing_cache(config, timing_cache)
         return memoryview(engine)
 
@@ -127,11 +141,7 @@ class Builder:
     ) -> ConversionError:
         text = "\n".join(messages)
         if bad_profile := next(filter(_BAD_PROFILE.search, messages), None):
-            refusal = _blame(model, [bad_profile])
-            return ConversionError(
-                f"the model does not work across its input ranges, at {refusal}. Narrow them with "
-                "max_batch_size, `shape` or `dim`, or export the model without sizes baked in"
-            )
+            return RefusedError([_blame(model, [bad_profile])])
         requested = max(map(int, _REQUESTED.findall(text)), default=0)
         if 0 < requested <= self._recipe.workspace:
             return ConversionError(
@@ -154,17 +164,6 @@ class Builder:
         return network.builder.build_serialized_network(network.definition, config) is not None
 
 
-def _check_edge_types(signature: Signature) -> None:
-    """TensorRT would take DOUBLE, and narrow it without a word."""
-    refusals = [
-        Refusal(f"the type of {spec.name!r}: it has no {spec.datatype}")
-        for spec in signature.tensors
-        if spec.type.tensorrt_name is None
-    ]
-    if refusals:
-        raise RefusedError(refusals)
-
-
 def _edge_refusals(network: Network, signature: Signature) -> list[Refusal]:
     refusals = []
     for tensors, specs in (
@@ -173,12 +172,15 @@ def _edge_refusals(network: Network, signature: Signature) -> list[Refusal]:
     ):
         found = {tensor.name: BY_TENSORRT_NAME[tensor.dtype.name].name for tensor in tensors}
         refusals += [
-            Refusal(f"to keep {name!r} as {spec.datatype}: it would become {found.get(name, 'nothing')}")
+            Refusal(f"TensorRT would turn {name!r} from {spec.datatype} into {found.get(name)}", tensor=name)
             for name, spec in specs.items()
             if found.get(name) != spec.datatype
         ]
     return refusals or [
-        Refusal(f"input {tensor.name!r}: it decides a shape, so give its range with the option `values`")
+        Refusal(
+            f"its shape comes from the values of {tensor.name!r}, which have no known range",
+            tensor=tensor.name,
+        )
         for tensor in network.inputs()
         if tensor.is_shape_tensor and signature.input_by_name[tensor.name].values is None
     ]
@@ -186,8 +188,8 @@ def _edge_refusals(network: Network, signature: Signature) -> list[Refusal]:
 
 def _blame(model: ModelProto, messages: Sequence[str]) -> Refusal:
     """The builder names layers, and the parser names each layer after its node."""
-    messages = [message for message in messages if "driver version is insufficient" not in message]
-    for message in reversed(messages):
+    # A foreign node is a whole run of fused layers, and is named after its first and last.
+    for message in reversed([message for message in messages if "ForeignNode" not in message]):
         named = [
             node
             for node in model.graph.node
@@ -196,7 +198,7 @@ def _blame(model: ModelProto, messages: Sequence[str]) -> Refusal:
         if named:
             node = max(named, key=lambda node: len(node.name))
             return Refusal(plain(message), node.name, node.op_type)
-    return Refusal(f"the graph: {plain(messages[-1]) if messages else 'it gives no reason'}")
+    return Refusal(plain(messages[-1]) if messages else "the builder gives no reason")
 
 
 def _progress_monitor(trt: Any, progress: Callable[[float], None]) -> Any:

@@ -1,7 +1,7 @@
 """Ways to walk an ONNX graph."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +13,9 @@ from engines.datatypes import Array
 
 READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 SIZED_BY_DATA = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress", "StringSplit"})
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -69,9 +72,9 @@ def reads(node: NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def data_tensors(graph: GraphProto) -> set[str]:
-    """The inputs, and every tensor that depends on their values rather than on their shapes alone."""
-    data = {value.name for value in graph.input}
+def data_tensors(graph: GraphProto, sources: Iterable[str] | None = None) -> set[str]:
+    """The sources (by default the inputs), and every tensor that depends on their values, not just their shapes."""
+    data = {value.name for value in graph.input} if sources is None else set(sources)
     for node in graph.node:
         if not data.isdisjoint(values_read(node)):
             data.update(filter(None, node.output))
@@ -82,6 +85,13 @@ def values_read(node: NodeProto) -> list[str]:
     if node.op_type in READS_ONLY_SHAPE:
         return []
     return node.input[:1] if node.op_type == "CastLike" else reads(node)
+
+
+def is_random(node: NodeProto) -> bool:
+    """Or may be: a Dropout is, if its third input turns training on."""
+    return any(
+        n.op_type in _RANDOM or (n.op_type == "Dropout" and any(n.input[2:])) for n in nested_nodes([node])
+    )
 
 
 def copy_of(model: ModelProto) -> ModelProto:
@@ -165,6 +175,35 @@ def sort_nodes(graph: GraphProto) -> None:
     if len(order) < len(waiting):
         raise ConversionError("the graph has a cycle; export the model again")
     if order != sorted(order):
-        nodes = [graph.node[index] for index in order]
-        graph.ClearField("node")
-        graph.node.extend(nodes)
+        replace_nodes(graph, [graph.node[index] for index in order])
+
+
+def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    nodes = list(nodes)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
+def name_nodes(graph: GraphProto) -> None:
+    """Gives every node a name of its own, since TensorRT's messages point at nodes by name."""
+    names = Counter(node.name for node in nested_nodes(graph.node))
+    for index, node in enumerate(nested_nodes(graph.node)):
+        if not node.name or names[node.name] > 1:
+            node.name = f"{node.name or node.op_type}_{index}"
+            while node.name in names:
+                node.name += "_"
+
+
+def prune(model: ModelProto) -> ModelProto:
+    """Drops, in place, the nodes and weights that no output needs."""
+    graph = model.graph
+    needed, kept = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(reads(node))
+            kept.append(node)
+    replace_nodes(graph, reversed(kept))
+    weights = [tensor for tensor in graph.initializer if tensor.name in needed]
+    graph.ClearField("initializer")
+    graph.initializer.extend(weights)
+    return model

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
-from converters.graphs import READS_ONLY_SHAPE, attribute, constants, consumers
+from converters.graphs import attribute, constants, consumers, values_read
 
 _KEEPS_VALUES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 _KEEPS_INDEXES = _KEEPS_VALUES | {"Add", "Sub", "Cast", "Concat", "Gather", "Slice", "Split"}
 _WIDE_INTEGERS = (6, 7)
 
-SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
+_SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
     "AffineGrid": (1,),
     "BlackmanWindow": (0,),
     "CenterCropPad": (1,),
@@ -39,6 +39,14 @@ SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
     **{f"Reduce{kind}": (1,) for kind in ("Sum", "SumSquare")},
 }
 """The operands whose values decide the shape of an operator's result."""
+
+
+def shape_operands(node: NodeProto) -> list[str]:
+    return [
+        name
+        for position, name in enumerate(node.input)
+        if name and position in _SHAPE_OPERANDS.get(node.op_type, ())
+    ]
 
 
 def table_sizes(model: ModelProto) -> dict[str, int]:
@@ -80,11 +88,10 @@ def shape_deciders(model: ModelProto) -> dict[str, set[str]]:
     """The tensors whose values decide a shape, each with the operators whose results they shape."""
     deciders = defaultdict[str, set[str]](set)
     for node in reversed(model.graph.node):
-        for position in SHAPE_OPERANDS.get(node.op_type, ()):
-            if position < len(node.input) and node.input[position]:
-                deciders[node.input[position]].add(node.op_type)
+        for name in shape_operands(node):
+            deciders[name].add(node.op_type)
         shaped = set[str]().union(*(deciders.get(name, ()) for name in node.output))
-        if shaped and node.op_type not in READS_ONLY_SHAPE:
-            for name in filter(None, node.input):
+        if shaped:
+            for name in values_read(node):
                 deciders[name] |= shaped
     return dict(deciders)

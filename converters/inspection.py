@@ -1,47 +1,51 @@
-"""Describes a model, and asks TensorRT's parser what it would refuse, without building anything."""
+"""Describes a model, and shows how it would be divided, without caching anything."""
 
 import tempfile
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from onnx import TensorProto, ValueInfoProto
+import msgspec
+from onnx import ValueInfoProto
 
-from converters.graphs import all_nodes, declared_shape, opset
-from converters.parsing import Network
-from converters.reading import read_local
-from converters.staging import save_graph, stage
-from converters.target import Target
+from converters.build import open_original
+from converters.graphs import all_nodes, declared_shape, opset, weight_names
+from converters.isolation import report_progress
+from converters.job import Job
+from converters.preparation import prepare
+from converters.reading import load_graph
+from converters.report import segment_report
+from converters.source import Source
+from converters.split.segments import build_segments
 from engines.datatypes import BY_ONNX_CODE
 
 
-def inspect_model(path: Path, target: Target) -> dict[str, Any]:
-    source = read_local(path)
-    with tempfile.TemporaryDirectory() as name:
-        model = stage(source, Path(name))
-        tensorrt = None
-        if target.flavour is not None:
-            refusals = Network(target.flavour, save_graph(model, Path(name) / "model.onnx")).refusals
-            refused = [{"node": r.node, "operator": r.operator, "reason": r.reason} for r in refusals]
-            refused += [
-                {
-                    "node": None,
-                    "operator": None,
-                    "reason": f"it would narrow {value.name!r} from FP64 to FP32",
-                }
-                for value in (*model.graph.input, *model.graph.output)
-                if value.type.tensor_type.elem_type == TensorProto.DOUBLE
-            ]
-            tensorrt = {"parser": target.builder, "refused": refused}
+def try_split(job: Job) -> dict[str, Any]:
+    """Builds the engines and throws them away, since some nodes are refused only by the builder."""
+    with tempfile.TemporaryDirectory() as name, ExitStack() as opened:
+        original, notes = open_original(job, Path(name))
+        report_progress("probing shapes", 0.1)
+        prepared = prepare(job, opened.enter_context(original), opened)
+        segments = build_segments(
+            job, prepared.splitter, lambda done: report_progress("building", 0.3 + 0.7 * done)
+        )
+    reports = msgspec.to_builtins(list(map(segment_report, segments)))
+    return {"segments": reports, "repairs": prepared.repairs, "notes": notes + prepared.notes}
+
+
+def describe(source: Source) -> dict[str, Any]:
+    """Reads no external weights."""
+    model = load_graph(source.graph, source.name)
+    weights = weight_names(model.graph)
     return {
         "model": source.name,
         "opset": opset(model),
         "size_bytes": sum(file.stat().st_size for file in {source.graph, *source.weights.values()}),
         "weight_files": list(source.weights),
-        "inputs": list(map(_describe, model.graph.input)),
+        "inputs": [_describe(value) for value in model.graph.input if value.name not in weights],
         "outputs": list(map(_describe, model.graph.output)),
         "operators": dict(Counter(node.op_type for node in all_nodes(model)).most_common()),
-        "tensorrt": tensorrt,
     }
 
 

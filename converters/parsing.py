@@ -9,6 +9,7 @@ from typing import Any
 from converters.errors import ConversionError
 from engines.flavours import Flavour
 
+_MOST_LISTED = 50
 _BOILERPLATE = re.compile(
     r"\[\w+\.cpp::[^\]]*\] |\w+::\w+: |Error Code \d+: | In \w+ at /\S+?:\d+|Assertion failed: .*?(?:: |&& )"
 )
@@ -24,6 +25,8 @@ class Refusal:
     reason: str
     node: str | None = None
     operator: str | None = None
+    tensor: str | None = None
+    """Set where the trouble is a tensor at the graph's edge."""
 
     def __str__(self) -> str:
         return f"node {self.node!r} ({self.operator}): {self.reason}" if self.node else self.reason
@@ -37,11 +40,15 @@ class RefusedError(ConversionError):
         self.refusals = refusals
 
     def __str__(self) -> str:
-        more = f"; and {len(self.refusals) - 10} more" if len(self.refusals) > 10 else ""
         return (
-            f"TensorRT refuses {'; '.join(map(str, self.refusals[:10]))}{more}. Export the model without "
-            "that, or run it with --backend onnxruntime"
+            f"TensorRT refuses {list_refusals(self.refusals)}. Leave `fallback` on to run these on ONNX "
+            "Runtime, or export the model without them"
         )
+
+
+def list_refusals(refusals: Sequence[Refusal]) -> str:
+    more = f"; and {len(refusals) - _MOST_LISTED} more" if len(refusals) > _MOST_LISTED else ""
+    return "; ".join(map(str, refusals[:_MOST_LISTED])) + more
 
 
 class Network:
@@ -55,7 +62,7 @@ class Network:
         self.refusals: list[Refusal] = []
         if not self._parser.parse_from_file(str(graph)):
             errors = map(self._parser.get_error, range(self._parser.num_errors))
-            self.refusals = list(map(_refusal, errors)) or [Refusal("the graph, and gives no reason")]
+            self.refusals = list(map(_refusal, errors)) or [Refusal("the parser gives no reason")]
 
     def inputs(self) -> list[Any]:
         return list(map(self.definition.get_input, range(self.definition.num_inputs)))
@@ -67,7 +74,7 @@ class Network:
 def _refusal(error: Any) -> Refusal:
     reason = plain(error.desc())
     if reason == "false" or "plugin" in reason.lower():
-        reason = "it does not support this operator"
+        reason = "TensorRT does not support this operator"
     if error.node() < 0:
-        return Refusal(f"the graph: {reason}")
+        return Refusal(reason)
     return Refusal(reason, error.node_name(), error.node_operator())

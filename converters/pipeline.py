@@ -20,7 +20,7 @@ from converters.target import Target
 from engines.cache import EngineCache
 from engines.errors import PlanError
 from engines.files import write_atomically
-from engines.plan import Manifest, Plan, hold
+from engines.plan import Manifest, Plan, RunsOn, hold
 
 logger = logging.getLogger("trtserve")
 
@@ -43,6 +43,15 @@ class Conversion(Plan):
     def engine(self) -> EngineReport:
         return engine_report(self.manifest, cache_hit=self.cache_hit)
 
+    @property
+    def fallback_warning(self) -> str | None:
+        if not (nodes := [entry for segment in self.manifest.segments for entry in segment.left_out]):
+            return None
+        operators = ", ".join(sorted({entry.operator for entry in nodes}))
+        return (
+            f"{len(nodes)} of its nodes run on the CPU, outside TensorRT ({operators}); `segments` says why"
+        )
+
 
 class Converter:
     """Thread-safe. Builds take turns, since two on one GPU would spoil each other's timings."""
@@ -54,6 +63,10 @@ class Converter:
         self._building = threading.Semaphore(1)
         self._processes = threading.Semaphore(_MOST_PROCESSES)
 
+    def job(self, source: Source, recipe: Recipe) -> Job:
+        timing_cache = self.cache.tuning_file(f"timing-{short_digest(self.target.key_parts())}")
+        return Job(source, recipe, self.target, timing_cache)
+
     def isolated(self, function: str, arguments: tuple[Any, ...], monitor: Monitor) -> Any:
         with _turn(self._processes, monitor):
             return run_isolated(function, arguments, monitor, self._timeout_s)
@@ -63,8 +76,7 @@ class Converter:
         self, source: Source, recipe: Recipe, monitor: Monitor, unloadable: Manifest | None = None
     ) -> Iterator[Conversion]:
         """Nothing evicts the plan until the block ends. A cached plan equal to `unloadable` is replaced."""
-        timing_cache = self.cache.tuning_file(f"timing-{short_digest(self.target.key_parts())}")
-        job = Job(source, recipe, self.target, timing_cache)
+        job = self.job(source, recipe)
         with ExitStack() as lease:
             with self.cache.building(job.key, monitor.check):
                 conversion = self._reuse(job, monitor, lease, unloadable) or self._build(job, monitor, lease)
@@ -110,7 +122,7 @@ class Converter:
                 manifest = held.enter_context(hold(directory))
                 if manifest.key == job.key and manifest != unloadable:
                     monitor.log(f"INFO cache hit: {job.key}")
-                    plan = Plan(directory, manifest, self.target.runs_on)
+                    plan = Plan(directory, manifest, self._runs_on(manifest))
                     verification = _judge(job, self._stored_check(job) or self._check(job, plan, monitor))
                     lease.push(held.pop_all())
                     return Conversion(directory, manifest, plan.runs_on, verification, True, job, self)
@@ -128,7 +140,10 @@ class Converter:
         directory = self.cache.path(job.key)
         manifest = lease.enter_context(hold(directory))
         monitor.log(f"INFO built {job.key} with {manifest.builder} in {manifest.build_seconds:g} s")
-        return Conversion(directory, manifest, self.target.runs_on, verification, False, job, self)
+        return Conversion(directory, manifest, self._runs_on(manifest), verification, False, job, self)
+
+    def _runs_on(self, manifest: Manifest) -> RunsOn:
+        return self.target.runs_on if any(s.engine_file for s in manifest.segments) else "onnxruntime"
 
     def _stored_check(self, job: Job) -> Verification | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):

@@ -51,6 +51,9 @@ class Recipe(Options, frozen=True):
         ge=0,
         description="Largest relative L2 error per output that verification accepts. Default 0.005.",
     )
+    fallback: Flag = Field(
+        True, description="Let ONNX Runtime run the nodes that TensorRT cannot. If off, they fail the build."
+    )
     optimization_level: int | None = Field(
         None, ge=0, le=5, description="0 builds fastest, 5 searches longest for fast kernels. Default 3."
     )

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from engines.plan import Manifest
+from engines.plan import LeftOut, Manifest, Segment
 from engines.signature import CORNERS
 
 
@@ -56,9 +56,10 @@ class Verification(Struct, frozen=True, kw_only=True):
         )
 
 
-class SegmentReport(Struct, frozen=True):
+class SegmentReport(Struct, frozen=True, omit_defaults=True):
     backend: str
     nodes: int
+    left_out: list[LeftOut] = []
 
 
 class EngineReport(Struct, frozen=True, kw_only=True):
@@ -76,6 +77,11 @@ class EngineReport(Struct, frozen=True, kw_only=True):
     segments: list[SegmentReport]
     ranges: dict[str, dict[str, list[int]]]
     notes: list[str]
+    repairs: list[str] = []
+
+
+def segment_report(segment: Segment) -> SegmentReport:
+    return SegmentReport(segment.backend, segment.nodes, list(segment.left_out))
 
 
 def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
@@ -83,7 +89,7 @@ def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
     ranges: dict[str, dict[str, list[int]]] = {}
     for spec in signature.inputs:
         ranges[spec.name] = {corner: list(spec.shape_at(corner)) for corner in CORNERS}
-        if spec.values is not None:
+        if spec.values is not None and spec.has_value_range:
             ranges[spec.name] |= {
                 f"{corner}_values": [v.at(corner) for v in spec.values] for corner in CORNERS
             }
@@ -99,7 +105,8 @@ def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
         batching_reason=signature.unbatched_reason,
         size_bytes=manifest.size_bytes,
         build_seconds=manifest.build_seconds,
-        segments=[SegmentReport(segment.backend, segment.nodes) for segment in manifest.segments],
+        segments=list(map(segment_report, manifest.segments)),
         ranges=ranges,
         notes=list(manifest.notes),
+        repairs=list(manifest.repairs),
     )

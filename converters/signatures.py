@@ -1,19 +1,22 @@
 """Works out a model's signature from its graph and from running it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from msgspec import structs
 from onnx import ValueInfoProto
 
 from converters.batching import unbatched_reason
 from converters.errors import ConversionError
 from converters.graphs import SIZED_BY_DATA, all_nodes, declared_shape, infer_types
 from converters.input_roles import shape_deciders, unchecked_lookups
-from converters.layout import read_layout, tensor_type
+from converters.layout import Layout, read_layout, tensor_type
 from converters.ranges import find_ranges
 from converters.recipe import Recipe
 from converters.subject import Subject
 from engines.datatypes import Shape
-from engines.signature import OutputSpec, Signature
+from engines.signature import InputSpec, OutputSpec, Signature
+
+_TAKES_SIZES = frozenset({"ConstantOfShape", "Expand", "Tile"})
 
 
 def derive_signature(subject: Subject, recipe: Recipe) -> tuple[Signature, list[str]]:
@@ -25,6 +28,15 @@ def derive_signature(subject: Subject, recipe: Recipe) -> tuple[Signature, list[
         tensor_type(value, "output")
     ranges, notes = find_ranges(model, layout, reference)
     inputs = layout.specs(ranges)
+    if recipe.fallback:
+        inputs = _let_in_any_value(
+            inputs, layout, shape_deciders(model), reference.attempt(inputs, "opt") is not None
+        )
+        notes = [
+            n
+            for n in notes
+            if not n.startswith(tuple(f"{s.name}, value" for s in inputs if s.values_are_examples))
+        ]
 
     trials = [trial for corner in ("min", "opt") if (trial := reference.attempt(inputs, corner))]
     follows_shapes = all(
@@ -59,6 +71,29 @@ def derive_signature(subject: Subject, recipe: Recipe) -> tuple[Signature, list[
         reason,
         follows_shapes and not any(spec.type.kind == "bytes" for spec in inputs),
     ), notes
+
+
+def _let_in_any_value(
+    inputs: Sequence[InputSpec], layout: Layout, shaped: Mapping[str, set[str]], runs: bool
+) -> tuple[InputSpec, ...]:
+    """A default range suits a size or a count. It would turn away most of what a Reshape or a Slice is sent."""
+
+    def suits(spec: InputSpec, names: list[str]) -> bool:
+        variables = [layout.variables[name] for name in names]
+        if all(variable.given for variable in variables):
+            return True
+        is_whole = all(
+            r.min <= 1 and r.max == v.range.max for r, v in zip(spec.values or (), variables, strict=True)
+        )
+        operators = shaped[spec.name]
+        return runs and (operators == {"TopK"} or (is_whole and operators <= _TAKES_SIZES))
+
+    return tuple(
+        spec
+        if entry.values is None or suits(spec, entry.values)
+        else structs.replace(spec, values_are_examples=True)
+        for spec, entry in zip(inputs, layout.inputs, strict=True)
+    )
 
 
 def _output_spec(value: ValueInfoProto, seen: Sequence[Shape], *, varies: bool) -> OutputSpec:

@@ -5,15 +5,14 @@ nor ONNX Runtime ever follows a path that the model chose.
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from onnx import ModelProto, TensorProto, inliner
+from onnx import ModelProto, TensorProto, helper, inliner
 
 from converters.errors import ConversionError
-from converters.graphs import all_tensors, nested_nodes, sort_nodes, weight_names
+from converters.graphs import all_tensors, name_nodes, prune, sort_nodes, weight_names
 from converters.reading import external_fields, load_graph
 from converters.source import Source, content_digest, lookalike
 from engines.datatypes import BY_ONNX_CODE
@@ -56,8 +55,8 @@ def save_graph(model: ModelProto, path: Path) -> Path:
     return path
 
 
-def files_used(model: ModelProto) -> set[str]:
-    return {fields["location"] for fields in map(external_fields, all_tensors(model)) if fields}
+def external_bytes(model: ModelProto) -> int:
+    return sum(_size_bytes(tensor) for tensor in all_tensors(model) if external_fields(tensor))
 
 
 def _normalise(model: ModelProto) -> None:
@@ -72,14 +71,12 @@ def _normalise(model: ModelProto) -> None:
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_value < 0 or dim.dim_param in ("?", "-1", "None", "unk", "*"):
                 dim.ClearField("value")
-    # TensorRT's messages point at nodes by name.
-    names = Counter(node.name for node in nested_nodes(graph.node))
-    for index, node in enumerate(nested_nodes(graph.node)):
-        if not node.name or names[node.name] > 1:
-            node.name = f"{node.name or node.op_type}_{index}"
-            while node.name in names:
-                node.name += "_"
+    for name in sorted(weights & {value.name for value in graph.output}):  # An output needs a node behind it.
+        next(tensor for tensor in graph.initializer if tensor.name == name).name = f"{name}::weight"
+        graph.node.append(helper.make_node("Identity", [f"{name}::weight"], [name]))
+    name_nodes(graph)
     sort_nodes(graph)
+    prune(model)
 
 
 def _size_bytes(tensor: TensorProto) -> int:

@@ -25,7 +25,7 @@ _numbers = itertools.count()
 class Subject:
     """Nothing changes `model` afterwards. Every node runs as written, with no optimisation."""
 
-    def __init__(self, model: ModelProto, directory: Path) -> None:
+    def __init__(self, model: ModelProto, directory: Path, like: "Subject | None" = None) -> None:
         self.model, self.directory = model, directory
         self.runner: OnnxRunner | None = None
         try:
@@ -33,6 +33,8 @@ class Subject:
             self.reference = Reference(self.runner)
         except BackendError as error:
             self.reference = Reference(None, str(error))
+        if like is not None:
+            self.reference.style = like.reference.style
 
     def __enter__(self) -> Self:
         return self

@@ -20,7 +20,7 @@ def open_runner(plan: Plan, options: RunnerOptions | None = None) -> Runner:
         return _open_segment(plan, segments[0], options)
     with ExitStack() as stack:
         opened = [
-            (segment.signature, stack.enter_context(_open_segment(plan, segment, replace(options, slots=1))))
+            (segment, stack.enter_context(_open_segment(plan, segment, replace(options, slots=1))))
             for segment in segments
         ]
         stack.pop_all()

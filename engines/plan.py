@@ -22,6 +22,14 @@ MANIFEST = "plan.json"
 _MANIFEST_DIGEST = "plan.sha256"
 
 
+class LeftOut(Struct, frozen=True):
+    """A node that TensorRT does not run."""
+
+    node: str
+    operator: str
+    reason: str
+
+
 class Segment(Struct, frozen=True):
     """A part of the model that one runtime executes."""
 
@@ -31,6 +39,7 @@ class Segment(Struct, frozen=True):
     graph_file: str | None = None
     """The part as ONNX. Kept beside a portable engine, so that a host with no GPU can run it."""
     engine_file: str | None = None
+    left_out: tuple[LeftOut, ...] = ()
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -47,7 +56,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     size_bytes: int
     build_seconds: float
     notes: tuple[str, ...] = ()
-    """What the converter changed or narrowed."""
+    """What the converter narrowed, or could not do."""
+    repairs: tuple[str, ...] = ()
     digests: dict[str, str] = {}
 
 

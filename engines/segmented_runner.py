@@ -4,20 +4,33 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from engines.datatypes import Tensors
+from engines.errors import InputError
+from engines.plan import Segment
 from engines.runner import BlockingRunner, Runner
 from engines.signature import Signature
 
 
 class SegmentedRunner(BlockingRunner):
-    def __init__(self, signature: Signature, segments: Sequence[tuple[Signature, Runner]]) -> None:
+    def __init__(self, signature: Signature, segments: Sequence[tuple[Segment, Runner]]) -> None:
         self._output_names = list(signature.output_by_name)
         self._segments = segments
         self.warm_up_runs = max((runner.warm_up_runs for _, runner in segments), default=1)
+        last_reader = {name: n for n, (s, _) in enumerate(segments) for name in s.signature.input_by_name}
+        self._spent: list[list[str]] = [[] for _ in segments]
+        for name in last_reader.keys() - signature.output_by_name.keys():
+            self._spent[last_reader[name]].append(name)
 
     def run(self, inputs: Tensors) -> Tensors:
         known = dict(inputs)
-        for signature, runner in self._segments:
-            known.update(runner.run({name: known[name] for name in signature.input_by_name}))
+        for (segment, runner), spent in zip(self._segments, self._spent, strict=True):
+            given = {name: known[name] for name in segment.signature.input_by_name}
+            if (
+                segment.backend == "tensorrt"
+            ):  # Also where the CPU stands in, so that the limits are the same.
+                _check_cut(segment.signature, given)
+            known.update(runner.run(given))
+            for name in spent:
+                del known[name]
         return {name: known[name].copy() if name in inputs else known[name] for name in self._output_names}
 
     def layer_times_ms(self) -> dict[str, float]:
@@ -27,3 +40,13 @@ class SegmentedRunner(BlockingRunner):
         with ExitStack() as stack:
             for _, runner in self._segments:
                 stack.callback(runner.close)
+
+
+def _check_cut(signature: Signature, given: Tensors) -> None:
+    try:
+        signature.check(given)
+    except InputError as error:
+        raise InputError(
+            "these inputs give an inner tensor a size that its engine was not built for, since it lies outside "
+            f"what the smallest, usual and largest inputs give; build for this shape with `shape` ({error})"
+        ) from None

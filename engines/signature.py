@@ -41,9 +41,16 @@ class InputSpec(Struct, frozen=True, omit_defaults=True):
     table_size: int | None = None
     """Set where the values index a table. TensorRT answers an index outside it with zeros, not an error."""
 
+    values_are_examples: bool = False
+    """Set where `values` only shows what works: any value is let in, and ONNX Runtime does the shaping."""
+
     @property
     def type(self) -> DataType:
         return BY_NAME[self.datatype]
+
+    @property
+    def has_value_range(self) -> bool:
+        return self.values is not None and not self.values_are_examples
 
     @property
     def shape(self) -> Shape:
@@ -98,7 +105,7 @@ class Signature(Struct, frozen=True, dict=True):
 
     @cached_property
     def _value_checked(self) -> list[InputSpec]:
-        return [spec for spec in self.inputs if spec.values is not None or spec.table_size is not None]
+        return [spec for spec in self.inputs if spec.has_value_range or spec.table_size is not None]
 
     def check(self, inputs: Tensors) -> None:
         """Raises InputError unless the arrays are a request that the model was built for."""
@@ -133,7 +140,7 @@ class Signature(Struct, frozen=True, dict=True):
     def check_values(self, inputs: Tensors) -> None:
         for spec in self._value_checked:
             array = inputs[spec.name]
-            if spec.values is not None:
+            if spec.values is not None and spec.has_value_range:
                 values = array.reshape(-1).tolist()
                 if not all(r.min <= v <= r.max for v, r in zip(values, spec.values, strict=True)):
                     raise InputError(

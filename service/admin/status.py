@@ -20,6 +20,7 @@ def version_status(catalog: Catalog, record: VersionRecord) -> dict[str, Any]:
             state = _STATES.get(stage, "building")
     elif failure := catalog.registry.failures.get(key):
         state, error = "failed", failure.message
+    has_engine = record.engine is None or any(s.backend == "tensorrt" for s in record.engine.segments)
     return {
         "name": record.name,
         "version": record.version,
@@ -27,7 +28,7 @@ def version_status(catalog: Catalog, record: VersionRecord) -> dict[str, Any]:
         "stage": stage,
         "progress": progress,
         "error": error,
-        "runs_on": catalog.converter.target.runs_on,
+        "runs_on": catalog.converter.target.runs_on if has_engine else "onnxruntime",
         "created": record.created,
         "files": record.files,
         "options": record.options,

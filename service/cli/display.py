@@ -85,6 +85,15 @@ def print_summary(status: Mapping[str, Any]) -> None:
         *(("input", f"{name} from {r['min']} to {r['max']}") for name, r in engine["ranges"].items()),
         ("batching", batching if engine["batching"] else f"no: {engine['batching_reason']}"),
         ("verified", verdict),
-        *(("note", note) for note in engine["notes"]),
+        *split_rows(engine),
     ]
     print_table(("", ""), rows)
+
+
+def split_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for segment in report["segments"]:
+        yield "segment", f"{segment['nodes']} nodes in {segment['backend']}"
+        for entry in segment.get("left_out", ()):
+            yield "  left out", f"{entry['node']} ({entry['operator']}): {entry['reason']}"
+    yield from (("repair", repair) for repair in report["repairs"])
+    yield from (("note", note) for note in report["notes"])

@@ -3,23 +3,45 @@
 import argparse
 from typing import Any
 
+from converters.errors import ConversionError
 from converters.host import HostOptions
+from converters.inspection import describe
+from converters.reading import read_local
+from converters.recipe import Recipe
 from engines.sizes import format_size
 from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
-from service.cli.display import build_monitor, print_json, print_table
+from service.cli.display import build_monitor, print_json, print_table, split_rows
+
+_SPLIT_BELOW_BYTES = 1 << 30
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_json_flag(parser)
-    add_flags(parser, HostOptions, "host", only=("backend", "data_dir"))
+    parser.add_argument(
+        "--split",
+        action=argparse.BooleanOptionalAction,
+        help="ask TensorRT what it takes, which is a quick build. On by default for models under 1GiB",
+    )
+    add_flags(parser, Recipe, "build options")
+    add_flags(parser, HostOptions, "host", only=("backend", "data_dir", "build_timeout"))
 
 
 def run(arguments: argparse.Namespace) -> None:
-    converter = HostOptions.from_environment(given(arguments, HostOptions)).converter(serving=False)
-    call = (model_path(arguments.model), converter.target)
-    with build_monitor(show_log=False) as monitor:
-        report = converter.isolated("converters.inspection:inspect_model", call, monitor)
+    recipe = Recipe.parse({"optimization_level": 0} | given(arguments, Recipe))
+    source = read_local(model_path(arguments.model))
+    report: dict[str, Any] = describe(source) | {"builder": None, "segments": [], "repairs": []}
+    report["notes"] = ["TensorRT was not asked what it takes; pass --split"]
+    if report["size_bytes"] < _SPLIT_BELOW_BYTES if arguments.split is None else arguments.split:
+        converter = HostOptions.from_environment(given(arguments, HostOptions)).converter(serving=False)
+        report["builder"] = converter.target.builder
+        try:
+            with build_monitor(show_log=arguments.verbosity is not None) as monitor:
+                report |= converter.isolated(
+                    "converters.inspection:try_split", (converter.job(source, recipe),), monitor
+                )
+        except ConversionError as error:
+            report["notes"] = [f"it does not convert: {error}"]
     if arguments.json:
         print_json(report)
         return
@@ -27,21 +49,10 @@ def run(arguments: argparse.Namespace) -> None:
     rows += [("weights", name) for name in report["weight_files"]]
     rows += [(side, _tensor(tensor)) for side in ("input", "output") for tensor in report[f"{side}s"]]
     rows.append(("operators", ", ".join(f"{name} {count}" for name, count in report["operators"].items())))
-    print_table(("", ""), rows + _verdict(report["tensorrt"]))
+    print_table(("", ""), [*rows, ("builder", report["builder"] or "not asked"), *split_rows(report)])
 
 
 def _tensor(tensor: dict[str, Any]) -> str:
     sizes = ", ".join("?" if size is None else str(size) for size in tensor["shape"] or ())
     shape = "of any shape" if tensor["shape"] is None else f"[{sizes}]"
     return f"{tensor['name']}: {tensor['datatype']} {shape}"
-
-
-def _verdict(tensorrt: dict[str, Any] | None) -> list[tuple[str, str]]:
-    if tensorrt is None:
-        return [("tensorrt", "not asked, since the back end is onnxruntime")]
-    if not tensorrt["refused"]:
-        return [("tensorrt", f"{tensorrt['parser']} parses every node")]
-    return [
-        ("refused", f"{r['node']} ({r['operator']}): {r['reason']}" if r["node"] else r["reason"])
-        for r in tensorrt["refused"]
-    ]

@@ -1,6 +1,7 @@
 """Takes a stored version through the converter to a warmed model. Blocks, so it runs on its own thread."""
 
 import asyncio
+import logging
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from service.settings import Settings
 from service.store.records import Contents, VersionRecord
 from service.store.repository import Repository
 from service.version_options import VersionOptions
+
+logger = logging.getLogger("trtserve")
 
 _LOG_LIMIT_BYTES = 64 << 20
 
@@ -67,6 +70,8 @@ class Loader:
         conversion, model = resources.enter_context(
             self._converter.load(source, options.recipe, activity.monitor, serve)
         )
+        if warning := conversion.fallback_warning:
+            logger.warning("%s version %d: %s", record.name, record.version, warning)
         return Loaded(model, conversion, resources)
 
     def _read(self, record: VersionRecord, activity: Activity) -> Contents:

@@ -1,0 +1,123 @@
+"""Opens the batch of a model that was exported for one row, with 1 baked into its inputs and shapes."""
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from converters.graphs import attribute, copy_of, data_tensors, name_nodes, opset, prune, replace_nodes
+from converters.subject import Subject
+from engines.datatypes import Tensors
+from engines.errors import InputError
+from engines.runner import BlockingRunner, Runner
+
+_SIZES_OPERAND = {"Reshape": 1, "Resize": 3}
+_FIRST_WITH_EXPAND = 8
+
+
+class RowByRow(BlockingRunner):
+    """What a batch means for a one-row model: each row alone, and the answers stacked."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def run(self, inputs: Tensors) -> Tensors:
+        rows = range(max(map(len, inputs.values())))
+        answers = [
+            self._runner.run({name: array[row : row + 1] for name, array in inputs.items()}) for row in rows
+        ]
+        if any(array.shape[:1] != (1,) for answer in answers for array in answer.values()):
+            raise InputError("an output does not have one row")
+        try:
+            return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
+        except ValueError:
+            raise InputError("the rows' outputs differ in shape") from None
+
+    def layer_times_ms(self) -> dict[str, float]:
+        return self._runner.layer_times_ms()
+
+    def close(self) -> None:
+        """The runner within belongs to its subject."""
+
+
+def open_batch(subject: Subject, inputs: Tensors) -> ModelProto | None:
+    """A guess, from one run on a single row. The caller checks it."""
+    graph = subject.model.graph
+    data = data_tensors(graph)
+    sizes = [name for node in graph.node if (name := _sizes(node, data))]
+    joined = [n for node in graph.node if _joins(node, data) for n in node.input if n not in data]
+    values: Tensors | None = {}
+    if sizes or joined:
+        with subject.tapped(sizes + joined) as tapped:
+            values = tapped.run(inputs)
+    if values is None:
+        return None
+    editor = _Editor(copy_of(subject.model))
+    for node in editor.model.graph.node:
+        if name := _sizes(node, data):
+            node.input[_SIZES_OPERAND[node.op_type]] = editor.scaled(name, values[name].tolist())
+        elif _joins(node, data) and opset(subject.model) >= _FIRST_WITH_EXPAND:
+            # Such as a class token, which a wider export would have expanded.
+            node.input[:] = [n if n in data else editor.repeated(n, values[n].shape) for n in node.input]
+        editor.nodes.append(node)
+    return editor.finish()
+
+
+def _sizes(node: NodeProto, data: set[str]) -> str | None:
+    position = _SIZES_OPERAND.get(node.op_type, len(node.input))
+    return node.input[position] if position < len(node.input) and node.input[0] in data else None
+
+
+def _joins(node: NodeProto, data: set[str]) -> bool:
+    return node.op_type == "Concat" and node.output[0] in data and attribute(node, "axis") != 0
+
+
+class _Editor:
+    def __init__(self, model: ModelProto) -> None:
+        self.model, self.nodes = model, list[NodeProto]()
+        self._rows = self._node("Gather", self._node("Shape", model.graph.input[0].name), self._constant([0]))
+
+    def scaled(self, name: str, sizes: list[int]) -> str:
+        """The sizes with the batch on the first 1, or else folded into the first size."""
+        axis = sizes.index(1) if 1 in sizes[:-1] or sizes == [1] else 0
+        if not sizes or sizes[axis] <= 0:
+            return name
+        pieces = [self._pick(name, range(axis))] if axis else []
+        pieces.append(
+            self._rows if sizes[axis] == 1 else self._node("Mul", self._rows, self._constant([sizes[axis]]))
+        )
+        if axis + 1 < len(sizes):
+            pieces.append(self._pick(name, range(axis + 1, len(sizes))))
+        return self._node("Concat", *pieces, axis=0)
+
+    def repeated(self, name: str, shape: tuple[int, ...]) -> str:
+        if shape[:1] != (1,) or len(shape) < 2:
+            return name
+        return self._node(
+            "Expand", name, self._node("Concat", self._rows, self._constant([1] * (len(shape) - 1)), axis=0)
+        )
+
+    def finish(self) -> ModelProto:
+        graph = self.model.graph
+        replace_nodes(graph, self.nodes)
+        graph.ClearField("value_info")
+        firsts = [
+            v.type.tensor_type.shape.dim[0]
+            for v in (*graph.input, *graph.output)
+            if v.type.tensor_type.shape.dim
+        ]
+        name = next((dim.dim_param for dim in firsts[: len(graph.input)] if dim.dim_param), "batch")
+        for dim in firsts:
+            dim.dim_param = name
+        name_nodes(graph)
+        return prune(self.model)
+
+    def _pick(self, name: str, places: range) -> str:
+        return self._node("Gather", name, self._constant(list(places)))
+
+    def _constant(self, values: list[int]) -> str:
+        name = f"batch::constant{len(self.model.graph.initializer)}"
+        self.model.graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+        return name
+
+    def _node(self, operator: str, *inputs: str, **attributes: int) -> str:
+        self.nodes.append(helper.make_node(operator, inputs, [f"batch::{len(self.nodes)}"], **attributes))  # type: ignore[arg-type]
+        return str(self.nodes[-1].output[0])

@@ -1,0 +1,165 @@
+"""The range of shapes that each inner tensor takes, which an engine that starts there must be built for."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from converters.graphs import (
+    SIZED_BY_DATA,
+    attribute,
+    constants,
+    copy_of,
+    data_tensors,
+    declared_shape,
+    infer_types,
+    reads,
+    small_value,
+)
+from converters.input_roles import shape_operands
+from converters.subject import Subject
+from engines.datatypes import Shape, Tensors
+from engines.loading import filler
+from engines.signature import CORNERS, Corner, Range, Signature
+
+_MOST_VALUES = 64
+
+
+class Extents:
+    """From shape inference at the smallest, usual and largest inputs, and from runs where that cannot tell."""
+
+    def __init__(self, subject: Subject, signature: Signature) -> None:
+        self._subject, self._signature = subject, signature
+        graph = subject.model.graph
+        # The values of a shape input with a range count as a shape, not as data.
+        self._data = data_tensors(graph, [spec.name for spec in signature.inputs if not spec.has_value_range])
+        self._loose: set[str] = set()
+        """Tensors whose size may depend on the data, so that no run says how large they can be."""
+        for node in graph.node:
+            steered = node.op_type in {*SIZED_BY_DATA, "If", "Loop"} and not self._data.isdisjoint(
+                reads(node)
+            )
+            if (
+                steered
+                or not self._data.isdisjoint(shape_operands(node))
+                or self._loose.intersection(reads(node))
+            ):
+                self._loose.update(node.output)
+        self._values: dict[str, tuple[Range, ...] | None] = {}
+
+    def dims(self, name: str) -> tuple[Range, ...] | None:
+        shapes = self.inferred(name)
+        if None in shapes and name not in self._loose:
+            shapes = [seen and seen.get(name) for seen in self._observed]  # type: ignore[misc]
+        return _ranges(shapes)
+
+    def inferred(self, name: str) -> list[Shape | None]:
+        return [shapes.get(name) for shapes in self._inferred]
+
+    def values(self, name: str) -> tuple[Range, ...] | None:
+        """For a short integer tensor that follows from shapes alone."""
+        if name not in self._values:
+            self._values[name] = None
+            dims = None if name in self._data or name in self._loose else self.dims(name)
+            is_short = dims is not None and math.prod(d.max for d in dims) <= _MOST_VALUES
+            if is_short and self._subject.reference.can_run:
+                with self._subject.tapped([name]) as tapped:
+                    runs = self._at_corners(lambda feeds: [_flat(tapped.run(inputs)) for inputs in feeds])
+                self._values[name] = _ranges([run and run[name] for run in runs])  # type: ignore[misc]
+        return self._values[name]
+
+    @cached_property
+    def _inferred(self) -> list[dict[str, Shape]]:
+        return [self._infer(corner) for corner in CORNERS]
+
+    @cached_property
+    def _observed(self) -> list[dict[str, Shape] | None]:
+        written = (name for node in self._subject.model.graph.node for name in node.output if name)
+        unknown = [name for name in written if name not in self._loose and None in self.inferred(name)]
+        return self._at_corners(lambda feeds: self._subject.shapes(unknown, feeds))
+
+    def _at_corners(
+        self, observe: Callable[[Sequence[Tensors]], list[dict[str, Shape] | None]]
+    ) -> list[dict[str, Shape] | None]:
+        specs, generate = self._signature.inputs, self._subject.reference.generate
+        if not self._signature.batching:
+            return observe([generate(specs, corner, None) for corner in CORNERS])
+        # A full batch of the largest rows can take minutes. With independent rows, sizes grow linearly.
+        few = min(max(specs[0].dims[0].min, 2), self._signature.max_batch_size - 1)
+        corners: list[tuple[Corner, int | None]] = [
+            ("min", None),
+            ("opt", None),
+            ("max", few),
+            ("max", few + 1),
+        ]
+        low, usual, one, more = observe([generate(specs, corner, rows) for corner, rows in corners])
+        if one is None or more is None:
+            return [low, usual, None]
+        steps = self._signature.max_batch_size - few
+        grown = {n: tuple(a + (b - a) * steps for a, b in zip(one[n], more[n], strict=False)) for n in one}
+        return [low, usual, grown]
+
+    def _infer(self, corner: Corner) -> dict[str, Shape]:
+        model = self._pinned(corner)
+        pending = [node for node in model.graph.node if node.op_type in SIZED_BY_DATA]
+        while True:
+            types = infer_types(model)
+            shapes: dict[str, Any] = {name: declared_shape(value) for name, value in types.items()}
+            known = {
+                n: tuple(s) for n, s in shapes.items() if s is not None and all(isinstance(d, int) for d in s)
+            }
+            known |= {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+            # Gives each data-sized result its bound, so that inference can carry on past it.
+            ready = [node for node in pending if all(name in known for name in reads(node))]
+            if not ready:
+                return known
+            for node in ready:
+                pending.remove(node)
+                if (most := _most_results(node, known, model)) is not None:
+                    count = {"min": 0, "opt": (most + 1) // 2, "max": most}[corner]
+                    if (shape := shapes.get(name := node.output[0])) is not None:
+                        sized = [size if isinstance(size, int) else count for size in shape]
+                        kind = types[name].type.tensor_type.elem_type
+                        model.graph.value_info.append(helper.make_tensor_value_info(name, kind, sized))
+
+    def _pinned(self, corner: Corner) -> ModelProto:
+        model = copy_of(self._subject.model)
+        for field in ("value_info", "output", "input"):
+            model.graph.ClearField(field)
+        for spec in self._signature.inputs:
+            if spec.has_value_range:
+                model.graph.initializer.append(numpy_helper.from_array(filler(spec, corner), spec.name))
+            else:
+                value = helper.make_tensor_value_info(spec.name, spec.type.onnx_code, spec.shape_at(corner))
+                model.graph.input.append(value)
+        return model
+
+
+def _most_results(node: NodeProto, known: dict[str, Shape], model: ModelProto) -> int | None:
+    shape = known[node.input[0]]
+    if node.op_type == "NonMaxSuppression":
+        limit = small_value(constants(model.graph).get(node.input[2])) if len(node.input) > 2 else None
+        images, classes, boxes = known[node.input[1]]
+        return images * classes * (boxes if limit is None else max(min(boxes, int(limit.flat[0])), 0))
+    if node.op_type == "StringSplit":
+        return None
+    axis = attribute(node, "axis")
+    return math.prod(shape) if axis is None else int(shape[axis])
+
+
+def _flat(outputs: Tensors | None) -> dict[str, Shape] | None:
+    return (
+        None
+        if outputs is None
+        else {name: tuple(np.ravel(array).tolist()) for name, array in outputs.items()}
+    )
+
+
+def _ranges(corners: Sequence[Shape | None]) -> tuple[Range, ...] | None:
+    known = [corner for corner in corners if isinstance(corner, tuple)]
+    if len(known) < len(CORNERS) or len(set(map(len, known))) > 1:
+        return None
+    return tuple(Range(min(sizes), sizes[1], max(sizes)) for sizes in zip(*known, strict=True))

@@ -1,0 +1,47 @@
+"""The nodes that TensorRT must not have, even if it would take them."""
+
+from onnx import GraphProto, TensorProto
+
+from converters.graphs import attribute, data_tensors, nested_nodes, subgraphs
+from converters.input_roles import shape_operands
+from converters.split.flow import Flow
+from converters.subject import NOT_A_TENSOR, Subject
+from engines.datatypes import BY_ONNX_CODE
+from engines.signature import Signature
+
+_DOUBLE = "it computes in FP64, which TensorRT would narrow to FP32"
+
+
+def screen(subject: Subject, signature: Signature, flow: Flow) -> dict[int, str]:
+    graph, types = subject.model.graph, subject.types
+    weights = {tensor.name for tensor in graph.initializer}
+    steered = {
+        spec.name: data_tensors(graph, [spec.name]) for spec in signature.inputs if spec.values_are_examples
+    }
+    found = {}
+    for index, node in enumerate(flow.nodes):
+        # The parser converts weights of some other types itself, and refuses the rest.
+        names = [name for name in flow.reads[index] if name not in weights] + flow.writes[index]
+        codes = {types[name] for name in names if name in types}
+        if TensorProto.DOUBLE in codes or any(map(_holds_double, subgraphs(node))):
+            found[index] = _DOUBLE
+        elif NOT_A_TENSOR in codes:
+            found[index] = "it works on a sequence, a map or an optional"
+        elif foreign := [
+            BY_ONNX_CODE[c].name for c in codes if c in BY_ONNX_CODE and not BY_ONNX_CODE[c].tensorrt_name
+        ]:
+            found[index] = f"TensorRT has no {min(foreign)}"
+        for name, derived in steered.items():
+            if not derived.isdisjoint(shape_operands(node)):
+                found[index] = (
+                    f"its shape comes from input {name!r}; give that a range with the option `values`"
+                )
+    return found
+
+
+def _holds_double(graph: GraphProto) -> bool:
+    return any(tensor.data_type == TensorProto.DOUBLE for tensor in graph.initializer) or any(
+        attribute(node, "to") == TensorProto.DOUBLE
+        or getattr(attribute(node, "value"), "data_type", None) == TensorProto.DOUBLE
+        for node in nested_nodes(graph.node)
+    )

@@ -1,0 +1,97 @@
+"""Builds a graph's parts, and writes them as a plan's segments."""
+
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from onnx import ModelProto
+
+from converters.builder import Builder
+from converters.errors import ConversionError
+from converters.job import Job
+from converters.parsing import RefusedError, list_refusals
+from converters.repairs.division import guard_division
+from converters.split.flow import Part
+from converters.split.splitter import Splitter
+from converters.staging import save_graph
+from converters.subject import Subject
+from engines.plan import LeftOut, Segment
+from engines.signature import Signature
+
+logger = logging.getLogger("trtserve")
+
+_PART = "part.onnx"
+
+
+def parse_parts(job: Job, subject: Subject, signature: Signature) -> Splitter:
+    """Finds what TensorRT's parser refuses. The builder may refuse more."""
+    splitter = Splitter(subject, signature)
+    if job.target.flavour is None:
+        splitter.refused = dict.fromkeys(range(len(splitter.flow.nodes)), "")
+    else:
+        builder = Builder(job.target, job.recipe)
+        splitter.settle(
+            lambda _, model, edge: builder.parse(save_graph(model, subject.directory / _PART), edge)
+        )
+    return splitter
+
+
+def build_segments(job: Job, splitter: Splitter, progress: Callable[[float], None]) -> list[Segment]:
+    directory, engines, numbers = splitter.subject.directory, dict[Part, Path](), itertools.count()
+    total = len(splitter.flow.nodes)
+
+    def build(part: Part, model: ModelProto, edge: Signature) -> None:
+        before = sum(len(done.nodes) for done in engines)
+        engine = Builder(job.target, job.recipe, job.timing_cache).build(
+            model,
+            save_graph(model, directory / _PART),
+            edge,
+            lambda done: progress(min((before + done * len(part.nodes)) / total, 1)),
+        )
+        engines[part] = directory / f"built-{next(numbers)}"
+        engines[part].write_bytes(engine)
+
+    if job.target.flavour is not None and splitter.refused and not job.recipe.fallback:
+        raise RefusedError(splitter.refusals())  # Before minutes go into engines that will not be used.
+    parts = splitter.settle(build)
+    if job.target.flavour is not None and splitter.refused and not job.recipe.fallback:
+        raise RefusedError(splitter.refusals())
+    segments, counted = [], set[int]()
+    for number, part in enumerate(parts):
+        model, edge = splitter.pieces.extract(part, is_whole=len(parts) == 1)
+        engine_file = engines[part].rename(directory / f"{number}.engine").name if part.in_tensorrt else None
+        graph_file = None
+        if job.target.is_portable or not part.in_tensorrt:
+            graph_file = save_graph(
+                guard_division(model, splitter.subject.types), directory / f"{number}.onnx"
+            ).name
+        left_out = tuple(
+            LeftOut(splitter.flow.nodes[index].name, splitter.flow.nodes[index].op_type, reason)
+            for index in part.own
+            if (reason := splitter.refused.get(index))
+        )
+        if not part.in_tensorrt and not splitter.subject.reference.can_run:
+            _require_runnable(model, splitter)
+        nodes = len(set(part.nodes) - counted)
+        counted.update(part.nodes)
+        backend = "tensorrt" if part.in_tensorrt else "onnxruntime"
+        segments.append(Segment(backend, nodes, edge, graph_file, engine_file, left_out))  # type: ignore[arg-type]
+    _log(segments)
+    return segments
+
+
+def _require_runnable(model: ModelProto, splitter: Splitter) -> None:
+    with Subject(model, splitter.subject.directory) as piece:
+        if not piece.reference.can_run:
+            raise ConversionError(
+                f"TensorRT refuses {list_refusals(splitter.refusals())}. And {piece.reference.rejection}. "
+                "Export the model with standard operators"
+            )
+
+
+def _log(segments: Sequence[Segment]) -> None:
+    for number, segment in enumerate(segments):
+        logger.info("segment %d: %d nodes in %s", number, segment.nodes, segment.backend)
+        for entry in segment.left_out:
+            logger.warning("node %r (%s) runs on the CPU: %s", entry.node, entry.operator, entry.reason)
