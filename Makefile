@@ -8,7 +8,7 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
 HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test lint bench conformance gpu-check
 
 run: $(VENV)/.installed $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
@@ -25,6 +25,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.cpu --peers $(PEERS) $(FLAGS)
+
+conformance: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.conformance $(FLAGS)
 
 # Every step runs even if one before it fails, since time on a GPU is scarce.
 gpu-check:

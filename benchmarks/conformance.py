@@ -1,6 +1,7 @@
 """ONNX's own operator cases, through conversion and the runner, with no options.
 
-A case counts if its inputs and outputs are plain numeric tensors and bare ONNX Runtime gives its answer.
+A case counts if its inputs and outputs are plain numeric tensors and bare ONNX Runtime runs it. The right
+answer is the case's own, or ONNX Runtime's where that misses the case's tolerance.
 """
 
 import argparse
@@ -13,12 +14,11 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from benchmarks.report import Row, target_table
 from converters.build import build
@@ -33,6 +33,7 @@ from engines.datatypes import Array, Tensors
 from engines.loading import open_runner
 from engines.plan import Plan, read_manifest
 
+_PLAIN = "?bBhHiIlLqQefd"
 _CHUNK = 40
 _CHUNK_TIMEOUT_S = 900
 
@@ -51,6 +52,7 @@ class Case:
 class Outcome:
     name: str
     counts: bool = False
+    bare_passes: bool = False
     fault: str | None = None
     in_tensorrt: bool = False
     bare_builds: bool = False
@@ -67,9 +69,12 @@ def collect() -> list[Case]:
     cases = []
     for case in found:
         assert case.model is not None and case.data_sets is not None
-        inputs, outputs = case.data_sets[0]
+        inputs, outputs = (
+            [numpy_helper.to_array(a) if isinstance(a, TensorProto) else a for a in side]
+            for side in case.data_sets[0]
+        )
         if all(
-            isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf" for a in (*inputs, *outputs)
+            isinstance(a, np.ndarray | np.generic) and a.dtype.char in _PLAIN for a in (*inputs, *outputs)
         ):
             given, expected = (
                 {value.name: np.asarray(array) for value, array in zip(values, arrays, strict=False)}
@@ -91,10 +96,11 @@ def judge_all(cases: Sequence[Case], target: Target, results: Path) -> None:
 
 def _judge(case: Case, target: Target, outcome: Outcome) -> Iterator[None]:
     yield
-    outcome.counts = _bare_runtime_passes(case)
-    yield
-    if not outcome.counts:
+    if (bare := _bare_runtime_answer(case)) is None:
         return
+    outcome.counts, outcome.bare_passes = True, _difference(case, bare) is None
+    case = case if outcome.bare_passes else replace(case, expected=bare)
+    yield
     with tempfile.TemporaryDirectory() as name:
         (path := Path(name, "model.onnx")).write_bytes(case.model)
         (directory := Path(name, "plan")).mkdir()
@@ -118,7 +124,7 @@ def _judge(case: Case, target: Target, outcome: Outcome) -> Iterator[None]:
     yield
 
 
-def _bare_runtime_passes(case: Case) -> bool:
+def _bare_runtime_answer(case: Case) -> Tensors | None:
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)
@@ -126,8 +132,9 @@ def _bare_runtime_passes(case: Case) -> bool:
         session = onnxruntime.InferenceSession(case.model, providers=["CPUExecutionProvider"])
         outputs: list[Array] = session.run(list(case.expected), case.inputs)
     except Exception:
-        return False
-    return _difference(case, dict(zip(case.expected, outputs, strict=True))) is None
+        return None
+    answer = dict(zip(case.expected, outputs, strict=True))
+    return answer if "training_dropout" not in case.name or _difference(case, answer) is None else None
 
 
 def _bare_tensorrt_builds(case: Case, target: Target) -> bool:
@@ -198,7 +205,8 @@ def main() -> int:
     for outcome in wrong + lost:
         print(f"{outcome.name}: {outcome.fault or f'not in TensorRT, at {outcome.left_out}'}"[:300])
     kept = sum(outcome.in_tensorrt for outcome in bare)
-    rows: list[Any] = [
+    rows = [
+        Row("Cases whose own answer ONNX Runtime gives", str(sum(o.bare_passes for o in outcomes)), "", None),
         Row(
             "Served with the right answer",
             f"{len(outcomes) - len(wrong)} of {len(outcomes)}",

@@ -14,12 +14,11 @@ from converters.graphs import opset
 from converters.isolation import report_progress
 from converters.job import Job
 from converters.prebuilt import adopt_engine
-from converters.preparation import prepare, reference_for
+from converters.preparation import build_prepared, prepare, reference_for
 from converters.reading import load_graph, weight_locations_in
 from converters.reference import Reference
 from converters.repairs.opset import upgrade_opset
 from converters.report import Verification
-from converters.split.segments import build_segments
 from converters.staging import external_bytes, stage
 from converters.subject import Subject
 from converters.verify import verify
@@ -52,12 +51,12 @@ def build(job: Job, directory: Path) -> Verification:
         opened.enter_context(original)
         report_progress("probing shapes", 0.1)
         prepared = prepare(job, original, opened)
+        report_progress("building", 0.25)
+        prepared, segments = build_prepared(
+            job, prepared, lambda done: report_progress("building", 0.25 + 0.6 * done)
+        )
         notes += prepared.notes
         _log_signature(prepared.signature, [*notes, *(f"repair: {name}" for name in prepared.repairs)])
-        report_progress("building", 0.25)
-        segments = build_segments(
-            job, prepared.splitter, lambda done: report_progress("building", 0.25 + 0.6 * done)
-        )
         manifest = structs.replace(
             _manifest(job, directory, prepared.signature, segments),
             build_seconds=round(time.monotonic() - started, 2),

@@ -13,11 +13,10 @@ from converters.build import open_original
 from converters.graphs import all_nodes, declared_shape, opset, weight_names
 from converters.isolation import report_progress
 from converters.job import Job
-from converters.preparation import prepare
+from converters.preparation import build_prepared, prepare
 from converters.reading import load_graph
 from converters.report import segment_report
 from converters.source import Source
-from converters.split.segments import build_segments
 from engines.datatypes import BY_ONNX_CODE
 
 
@@ -27,8 +26,8 @@ def try_split(job: Job) -> dict[str, Any]:
         original, notes = open_original(job, Path(name))
         report_progress("probing shapes", 0.1)
         prepared = prepare(job, opened.enter_context(original), opened)
-        segments = build_segments(
-            job, prepared.splitter, lambda done: report_progress("building", 0.3 + 0.7 * done)
+        prepared, segments = build_prepared(
+            job, prepared, lambda done: report_progress("building", 0.3 + 0.7 * done)
         )
     reports = msgspec.to_builtins(list(map(segment_report, segments)))
     return {"segments": reports, "repairs": prepared.repairs, "notes": notes + prepared.notes}

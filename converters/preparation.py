@@ -16,16 +16,19 @@ from converters.repairs.byte_casts import move_byte_casts
 from converters.repairs.folding import fold_biases, fold_constants
 from converters.repairs.opset import TARGET_OPSET, upgrade_opset
 from converters.signatures import derive_signature
-from converters.split.segments import parse_parts
+from converters.split.segments import build_parts, parse_parts, write_segments
 from converters.split.splitter import Splitter
 from converters.subject import Subject
 from engines.datatypes import Tensors
+from engines.plan import Segment
 from engines.signature import Signature
 
 logger = logging.getLogger("trtserve")
 
 BATCH_REPAIR = "made a batch-1 export batchable"
 
+_ONE_ROW = "it is served one row at a time, since its batch could not be opened"
+_COSTS_NODES = "TensorRT would then refuse more of it"
 _TOLERANCE = 1e-4
 _REPAIRS: dict[str, Callable[[Subject, Collection[str], Tensors], ModelProto | None]] = {
     "folded INT32 biases to float": fold_biases,
@@ -43,6 +46,8 @@ class Prepared:
     """The original, as the measure of what is built."""
     notes: list[str]
     repairs: list[str] = field(default_factory=list)
+    one_row: "Prepared | None" = None
+    """The model as it was before its batch was opened."""
 
 
 def reference_for(original: Subject, repairs: Collection[str]) -> Reference:
@@ -59,10 +64,22 @@ def prepare(job: Job, original: Subject, opened: ExitStack) -> Prepared:
         try:
             return _batchable(job, original, prepared, opened)
         except ConversionError as error:
-            prepared.notes.append(
-                f"it is served one row at a time, since its batch could not be opened: {error}"
-            )
+            prepared.notes.append(f"{_ONE_ROW}: {error}")
     return prepared
+
+
+def build_prepared(
+    job: Job, prepared: Prepared, progress: Callable[[float], None]
+) -> tuple[Prepared, list[Segment]]:
+    """An open batch is given up if it costs TensorRT a node, which only the builder may reveal."""
+    parsed = len(prepared.splitter.refused)
+    built = build_parts(job, prepared.splitter, progress)
+    if (one_row := prepared.one_row) is not None and len(prepared.splitter.refused) > parsed:
+        narrow = build_parts(job, one_row.splitter, progress)
+        if len(one_row.splitter.refused) < len(prepared.splitter.refused):
+            one_row.notes.append(f"{_ONE_ROW}: {_COSTS_NODES}")
+            prepared, built = one_row, narrow
+    return prepared, write_segments(job, prepared.splitter, built)
 
 
 def _repair_refusals(job: Job, prepared: Prepared, opened: ExitStack) -> None:
@@ -124,9 +141,9 @@ def _batchable(job: Job, original: Subject, as_it_is: Prepared, opened: ExitStac
                 raise ConversionError("a batch does not give what its rows give alone")
         splitter = parse_parts(job, candidate, signature)
         if job.target.flavour is not None and len(splitter.refused) > len(as_it_is.splitter.refused):
-            raise ConversionError("TensorRT would then refuse more of it")
+            raise ConversionError(_COSTS_NODES)
         opened.push(attempt.pop_all())
-    return Prepared(splitter, signature, reference, notes, [*as_it_is.repairs, BATCH_REPAIR])
+    return Prepared(splitter, signature, reference, notes, [*as_it_is.repairs, BATCH_REPAIR], as_it_is)
 
 
 def _agree(expected: Tensors, actual: Tensors | None) -> bool:

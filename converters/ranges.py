@@ -94,6 +94,8 @@ class _Search:
         few_rows = {name: max(low[name], 1) for name in self._batch}
         high = self._stretch(self._require({**start, **self.given("max"), **few_rows}), others, "max")
         cheap = {name: size or start[name] for name, size in low.items()}
+        if not self._accepts(cheap):
+            cheap = start
         many = self._require({**cheap, **{n: s for n, s in self.given("max").items() if n in self._batch}})
         if any(self._accepts({**many, **{name: many[name] * k for name in rows}}) for k in (2, 4)):
             many = self._stretch(many, rows, "max")

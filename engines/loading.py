@@ -1,16 +1,19 @@
 """From a plan to a runner."""
 
+import logging
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
 
 from engines.datatypes import Array, Tensors
-from engines.errors import InputError, PlanError
+from engines.errors import BackendError, InputError, PlanError
 from engines.plan import Plan, Segment
 from engines.runner import Runner, RunnerOptions
 from engines.segmented_runner import SegmentedRunner
 from engines.signature import Corner, InputSpec, Signature
+
+logger = logging.getLogger("trtserve")
 
 
 def open_runner(plan: Plan, options: RunnerOptions | None = None) -> Runner:
@@ -71,4 +74,12 @@ def _open_segment(plan: Plan, segment: Segment, options: RunnerOptions) -> Runne
         raise PlanError("the plan holds an engine for a GPU and no graph; convert the model on this host")
     from engines.onnx_runner import OnnxRunner
 
-    return OnnxRunner(plan.directory / segment.graph_file, time_layers=options.time_layers)
+    graph = plan.directory / segment.graph_file
+    try:
+        return OnnxRunner(graph, time_layers=options.time_layers)
+    except BackendError as error:  # Its optimizer can fail on a graph that it runs well enough as written.
+        runner = OnnxRunner(graph, optimize=False, time_layers=options.time_layers)
+        logger.warning(
+            "ONNX Runtime's graph optimisations are off for %s, since %s", plan.manifest.model, error
+        )
+        return runner

@@ -28,10 +28,18 @@ def move_byte_casts(subject: Subject, refused: Collection[str], inputs: Tensors)
         return None
     model, nodes, as_float = copy_of(subject.model), list[NodeProto](), dict[str, str]()
     model.graph.ClearField("value_info")
+    unrounded: set[str] = set()  # Bytes whose floats are from before the cast that made them.
     for node in model.graph.node:
         if not moves_bytes(node):
-            if node.op_type in ("Cast", "Shape", "Size"):
+            if node.op_type in ("Cast", "Shape", "Size") and node.input[0] not in unrounded:
                 node.input[0] = as_float.get(node.input[0], node.input[0])
+            if (
+                node.op_type == "Cast"
+                and is_bytes(node.output[0])
+                and subject.types.get(node.input[0]) == TensorProto.FLOAT
+            ):
+                as_float[node.output[0]] = node.input[0]
+                unrounded.add(node.output[0])
             nodes.append(node)
             continue
         for name in filter(is_bytes, node.input):
@@ -39,6 +47,8 @@ def move_byte_casts(subject: Subject, refused: Collection[str], inputs: Tensors)
                 as_float[name] = f"{name}::float"
                 nodes.append(helper.make_node("Cast", [name], [as_float[name]], to=TensorProto.FLOAT))
         results = list(node.output)
+        if not unrounded.isdisjoint(node.input):
+            unrounded.update(results)
         as_float.update({name: f"{name}::float" for name in results})
         node.input[:] = [as_float.get(name, name) for name in node.input]
         node.output[:] = [as_float[name] for name in results]

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from onnx import ModelProto
@@ -22,6 +22,7 @@ from engines.signature import Signature
 logger = logging.getLogger("trtserve")
 
 _PART = "part.onnx"
+_numbers = itertools.count()
 
 
 def parse_parts(job: Job, subject: Subject, signature: Signature) -> Splitter:
@@ -37,8 +38,9 @@ def parse_parts(job: Job, subject: Subject, signature: Signature) -> Splitter:
     return splitter
 
 
-def build_segments(job: Job, splitter: Splitter, progress: Callable[[float], None]) -> list[Segment]:
-    directory, engines, numbers = splitter.subject.directory, dict[Part, Path](), itertools.count()
+def build_parts(job: Job, splitter: Splitter, progress: Callable[[float], None]) -> dict[Part, Path | None]:
+    """The parts in running order, each with its engine if it has one."""
+    directory, engines = splitter.subject.directory, dict[Part, Path]()
     total = len(splitter.flow.nodes)
 
     def build(part: Part, model: ModelProto, edge: Signature) -> None:
@@ -49,18 +51,20 @@ def build_segments(job: Job, splitter: Splitter, progress: Callable[[float], Non
             edge,
             lambda done: progress(min((before + done * len(part.nodes)) / total, 1)),
         )
-        engines[part] = directory / f"built-{next(numbers)}"
+        engines[part] = directory / f"built-{next(_numbers)}"
         engines[part].write_bytes(engine)
 
-    if job.target.flavour is not None and splitter.refused and not job.recipe.fallback:
-        raise RefusedError(splitter.refusals())  # Before minutes go into engines that will not be used.
-    parts = splitter.settle(build)
-    if job.target.flavour is not None and splitter.refused and not job.recipe.fallback:
-        raise RefusedError(splitter.refusals())
+    _require_fallback(job, splitter)  # Before minutes go into engines that will not be used.
+    return {part: engines.get(part) for part in splitter.settle(build)}
+
+
+def write_segments(job: Job, splitter: Splitter, parts: Mapping[Part, Path | None]) -> list[Segment]:
+    _require_fallback(job, splitter)
+    directory = splitter.subject.directory
     segments, counted = [], set[int]()
-    for number, part in enumerate(parts):
+    for number, (part, engine) in enumerate(parts.items()):
         model, edge = splitter.pieces.extract(part, is_whole=len(parts) == 1)
-        engine_file = engines[part].rename(directory / f"{number}.engine").name if part.in_tensorrt else None
+        engine_file = engine.rename(directory / f"{number}.engine").name if engine else None
         graph_file = None
         if job.target.is_portable or not part.in_tensorrt:
             graph_file = save_graph(
@@ -79,6 +83,11 @@ def build_segments(job: Job, splitter: Splitter, progress: Callable[[float], Non
         segments.append(Segment(backend, nodes, edge, graph_file, engine_file, left_out))  # type: ignore[arg-type]
     _log(segments)
     return segments
+
+
+def _require_fallback(job: Job, splitter: Splitter) -> None:
+    if job.target.flavour is not None and splitter.refused and not job.recipe.fallback:
+        raise RefusedError(splitter.refusals())
 
 
 def _require_runnable(model: ModelProto, splitter: Splitter) -> None:

@@ -53,30 +53,12 @@ def test_a_workspace_that_is_too_small_is_named(tmp_path, data_dir):
         trtserve.convert(models.save_encoder(tmp_path / "e.onnx"), data_dir=data_dir, workspace="1KiB")
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("(float[3,3] x) => (float y) { [volume] y = Det(x) }", r"node 'volume' \(Det\)"),
-        (
-            "(float[1,4,4] b, float[1,1,4] s) => (int64[?,3] y) <int64[1] k = {3}> { y = NonMaxSuppression(b, s, k) }",
-            r"node 'NonMaxSuppression_0' \(NonMaxSuppression\)",
-        ),
-        ("(double[2] x) => (double[2] y) { y = Neg(x) }", "FP64"),
-    ],
-)
-def test_what_tensorrt_refuses_is_named(convert, text, message):
-    with pytest.raises(trtserve.ConversionError, match=message):
-        convert(text)
-
-
 def test_a_largest_shape_that_only_draws_a_warning_fails_the_build(tmp_path):
     text = "(float[N,2,3] x) => (float[?,6] y) <int64[2] s = {1, 6}> { [baked] y = Reshape(x, s) }"
     dims = (Range(1, 1, 8), Range.fixed(2), Range.fixed(3))
     signature = Signature((InputSpec("x", "FP32", dims),), (OutputSpec("y", "FP32", (-1, 6)),))
     builder = Builder(Target(TENSORRT_RTX, "onnxruntime"), Recipe())
-    with pytest.raises(
-        trtserve.ConversionError, match=r"across its input ranges, at node 'baked' \(Reshape\)"
-    ):
+    with pytest.raises(trtserve.ConversionError, match=r"node 'baked' \(Reshape\): Profile kMAX"):
         builder.build(
             models.model(text), models.save(tmp_path / "m.onnx", text), signature, lambda done: None
         )

@@ -116,7 +116,7 @@ def test_a_shape_input_takes_effect_on_every_run(build):
 
 def test_an_output_sized_by_the_data(build):
     if build.backend == "tensorrt-rtx":
-        pytest.skip("TensorRT-RTX builds no operator of this kind")
+        pytest.skip("TensorRT-RTX builds no operator of this kind, so it would run on the CPU")
     plan = build("(float[1,4] x) => (int64[2,?] y) { y = NonZero(x) }")
     assert [segment.backend for segment in plan.manifest.segments] == [build.backend]
     with trtserve.load(plan) as model:

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import trtserve
+from converters.preparation import BATCH_REPAIR
+from tests import models
+
+RANDOM = np.random.default_rng(0)
+
+
+def whole(plan):
+    return [segment.backend for segment in plan.engine.segments] == ["tensorrt"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[1,2,3] x) => (float[1,6] y) <int64[2] s = {1, 6}> { r = Relu(x) y = Reshape(r, s) }",
+        "(float[N,2,3] x) => (float[?,6] y) <int64[2] s = {1, 6}> { y = Reshape(x, s) }",
+        """(float[1,2,3] x) => (float[1,2,3] y) <int64[2] rows = {2, 3}, int64[3] back = {1, 2, 3}> {
+            f = Reshape(x, rows) p = Softmax(f) y = Reshape(p, back)
+        }""",
+        """(float[1,2,3] x) => (float[1,3,3] y) <float[1,1,3] token = {7, 8, 9}> {
+            y = Concat<axis = 1>(token, x)
+        }""",
+    ],
+)
+def test_a_batch_1_export_becomes_batchable(convert, tmp_path, text):
+    plan = convert(text, max_batch_size=5)
+    assert (plan.engine.repairs, plan.engine.batching, whole(plan)) == ([BATCH_REPAIR], True, True)
+    assert (plan.engine.max_batch_size, plan.signature.outputs[0].shape[0]) == (5, -1)
+    x, original = RANDOM.standard_normal((5, 2, 3), np.float32), models.original(tmp_path / "model.onnx")
+    with trtserve.load(plan) as model:
+        assert_allclose(
+            model.run({"x": x})["y"], [original({"x": row[None]})["y"][0] for row in x], rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("graph", ["m = ReduceMax(x) y = Div(x, m)", "y = Transpose(x)"])
+def test_one_that_cannot_be_batched_is_served_as_it_is(convert, graph):
+    plan = convert(f"(float[1,3] x) => (float[?,?] y) {{ {graph} }}")
+    assert (plan.engine.repairs, plan.engine.max_batch_size, plan.verification.passed) == ([], 1, True)
+    assert "one row at a time" in plan.engine.notes[-1]
+
+
+@pytest.mark.parametrize("options", [{"max_batch_size": 1}, {"shape": "x=1x3"}])
+def test_a_user_who_asks_for_one_row_gets_it(convert, options):
+    assert convert("(float[1,3] x) => (float[1,3] y) { y = Relu(x) }", **options).engine.repairs == []
+
+
+def test_constants_are_folded_where_that_lets_tensorrt_take_a_node(convert):
+    plan = convert(
+        """(float[N] x) => (float[N] y) <float[2,2] m = {2, 0, 0, 3}, double half = {0.5}> {
+            d = Det(m) wide = Cast<to = 11>(d) h = Mul(wide, half) k = Cast<to = 1>(h) y = Mul(x, k)
+        }"""
+    )
+    assert (plan.engine.repairs, whole(plan)) == (["folded constants"], True)
+    with trtserve.load(plan) as model:
+        assert model.run({"x": [1, 2]})["y"].tolist() == [3, 6]
+
+
+def test_an_int32_bias_is_folded_to_float(convert):
+    text = """(float[N,2,4,4] x) => (float[N,3,4,4] y) <float s = {0.05}, float bs = {0.0025}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        wd = DequantizeLinear(w, s, z) bd = DequantizeLinear(b, bs) y = Conv(d, wd, bd)
+    }"""
+    plan = convert(
+        text, {"w": RANDOM.integers(-99, 99, (3, 2, 1, 1), np.int8), "b": np.int32([100, 200, 300])}
+    )
+    assert (plan.engine.repairs, whole(plan)) == (["folded INT32 biases to float"], True)
+
+
+def test_a_uint8_cast_moves_to_the_edge_and_the_types_stay(convert):
+    plan = convert(
+        """(uint8[N,4,4,3] x) => (uint8[N,4,4,3] y) {
+            t = Transpose<perm = [0, 3, 1, 2]>(x) f = Cast<to = 1>(t) r = Relu(f)
+            b = Cast<to = 2>(r) y = Transpose<perm = [0, 2, 3, 1]>(b)
+        }"""
+    )
+    assert (plan.engine.repairs, whole(plan)) == (["moved UINT8 casts to the edge"], True)
+    x = RANDOM.integers(0, 256, (2, 4, 4, 3), np.uint8)
+    with trtserve.load(plan) as model:
+        assert_array_equal(model.run({"x": x})["y"], x, strict=True)
+
+
+def test_an_opset_too_old_to_run_is_upgraded(convert):
+    plan = convert("(float[2,3] x) => (float[2,3] y) { y = Add(x, x) }", opset=6)
+    assert (whole(plan), plan.verification.passed, "opset 6" in plan.engine.notes[0]) == (True, True, True)
+
+
+def test_the_one_division_that_overflows_does_not_kill_the_process(convert):
+    plan = convert("(int64[N] a, int64[N] b) => (int64[N] q, int64[N] r) { q = Div(a, b) r = Mod(a, b) }")
+    with trtserve.load(plan) as model:
+        outputs = model.run({"a": [-(2**63), 7, 7], "b": [-1, -1, 2]})
+    assert (outputs["q"].tolist(), outputs["r"].tolist()) == ([-(2**63), -7, 3], [0, 0, 1])
