@@ -78,10 +78,12 @@ def convert(path: str | os.PathLike[str], **options: Any) -> Conversion:
     from converters.reading import read_local
 
     host = HostOptions.from_environment({n: options.pop(n) for n in HostOptions.model_fields if n in options})
+    if not isinstance(samples := options.pop("samples", None), str | os.PathLike | None):
+        raise OptionError("samples is the path of an .npz file; write one with np.savez(path, NAME=array)")
     recipe = Recipe.parse(options)
     if str(path).lower().startswith("hf://"):
         raise OptionError("hf:// is for the command line; here, pass the path that hf_hub_download returns")
-    source = read_local(Path(path))
+    source = read_local(Path(path)).with_samples(None if samples is None else Path(samples))
     with host.converter(serving=False).convert(source, recipe, Monitor(log=logger.debug)) as conversion:
         if warning := conversion.fallback_warning:
             logger.warning("%s", warning)

@@ -14,11 +14,19 @@ from converters.graphs import opset
 from converters.isolation import report_progress
 from converters.job import Job
 from converters.prebuilt import adopt_engine
-from converters.preparation import build_prepared, prepare, reference_for
+from converters.preparation import (
+    BATCH_REPAIR,
+    build_prepared,
+    prepare,
+    reference_for,
+    require_generated_inputs,
+    tune,
+)
 from converters.reading import load_graph, weight_locations_in
 from converters.reference import Reference
 from converters.repairs.opset import upgrade_opset
 from converters.report import Verification
+from converters.samples import Samples
 from converters.staging import external_bytes, stage
 from converters.subject import Subject
 from converters.verify import verify
@@ -41,6 +49,8 @@ def build(job: Job, directory: Path) -> Verification:
     """Fills the directory with a sealed plan."""
     logging.getLogger("trtserve.tensorrt").setLevel(_LOG_LEVELS[job.recipe.verbosity])
     if job.source.is_engine:
+        if job.recipe.precision != "fp32" or job.source.samples:
+            raise ConversionError("a prebuilt engine takes no `precision` or `samples`; give the ONNX model")
         signature, segment = adopt_engine(job, directory)
         seal(directory, _manifest(job, directory, signature, [segment]))
         return Verification(reason=_NO_ORIGINAL, engine_executed=True)
@@ -51,6 +61,9 @@ def build(job: Job, directory: Path) -> Verification:
         opened.enter_context(original)
         report_progress("probing shapes", 0.1)
         prepared = prepare(job, original, opened)
+        tune(job, prepared)
+        if prepared.lowering:
+            prepared.lowering.require_some()
         report_progress("building", 0.25)
         prepared, segments = build_prepared(
             job, prepared, lambda done: report_progress("building", 0.25 + 0.6 * done)
@@ -63,6 +76,14 @@ def build(job: Job, directory: Path) -> Verification:
             notes=tuple(notes),
             repairs=tuple(prepared.repairs),
         )
+        if lowering := prepared.lowering:
+            lowering.require_some()
+            manifest = structs.replace(
+                manifest, lowered_nodes=len(lowering.lowered), kept_in_fp32=lowering.kept()
+            )
+            logger.info("%d nodes are in %s", len(lowering.lowered), lowering.precision)
+            for entry in manifest.kept_in_fp32:
+                logger.info("node %r (%s) stays in FP32: %s", entry.node, entry.operator, entry.reason)
         report_progress("verifying", 0.85)
         verification = _verify(job, directory, manifest, original, prepared.reference)
     keep = {segment.engine_file for segment in segments}.union(
@@ -81,12 +102,29 @@ def check(job: Job, plan: Plan, scratch: Path) -> Verification:
     if job.source.is_engine:
         return Verification(reason=_NO_ORIGINAL)
     with open_original(job, scratch)[0] as original:
+        if BATCH_REPAIR not in plan.manifest.repairs:
+            require_generated_inputs(job, original, plan.signature)
         return _verify(
             job, plan.directory, plan.manifest, original, reference_for(original, plan.manifest.repairs)
         )
 
 
 def open_original(job: Job, directory: Path) -> tuple[Subject, list[str]]:
+    original, notes = _open_runnable(job, directory)
+    if job.source.samples is not None:
+        original.samples = Samples(job.source.samples, original.model)
+    return original, notes
+
+
+def draft_plan(job: Job, directory: Path, signature: Signature, segments: Sequence[Segment]) -> Plan:
+    return _on_this_host(job, directory, _manifest(job, directory, signature, segments))
+
+
+def _on_this_host(job: Job, directory: Path, manifest: Manifest) -> Plan:
+    return Plan(directory, manifest, job.target.runs_on if job.target.gpu else "onnxruntime")
+
+
+def _open_runnable(job: Job, directory: Path) -> tuple[Subject, list[str]]:
     original = Subject(stage(job.source, directory), directory)
     if original.reference.can_run:
         return original, []
@@ -104,7 +142,7 @@ def _verify(
     job: Job, directory: Path, manifest: Manifest, original: Subject, reference: Reference
 ) -> Verification:
     gpu = job.target.gpu
-    plan = Plan(directory, manifest, job.target.runs_on if gpu else "onnxruntime")
+    plan = _on_this_host(job, directory, manifest)
     return verify(plan, gpu.index if gpu else 0, reference, random_reason(original.model))
 
 
@@ -130,6 +168,7 @@ def _manifest(job: Job, directory: Path, signature: Signature, segments: Sequenc
         signature=signature,
         segments=tuple(segments),
         workspace_bytes=job.recipe.workspace,
+        precision=job.recipe.precision,
         size_bytes=sum(map(size_bytes, segments)),
         build_seconds=0.0,
     )

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import ModelProto
 
 from converters.errors import ConversionError
-from converters.parsing import Network, Refusal, RefusedError, plain
+from converters.parsing import Network, RangeRefusedError, Refusal, RefusedError, plain
 from converters.recipe import Recipe
 from converters.target import Target
 from engines.cuda.adapters import shared_device
@@ -141,7 +141,7 @@ class Builder:
     ) -> ConversionError:
         text = "\n".join(messages)
         if bad_profile := next(filter(_BAD_PROFILE.search, messages), None):
-            return RefusedError([_blame(model, [bad_profile])])
+            return RangeRefusedError([_blame(model, [bad_profile])])
         requested = max(map(int, _REQUESTED.findall(text)), default=0)
         if 0 < requested <= self._recipe.workspace:
             return ConversionError(

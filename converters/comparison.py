@@ -10,7 +10,13 @@ _NOISE_FLOOR = 1e-6
 """An output of zeros has no size to be relative to, so sizes below this, per element, count as this."""
 
 
-def compare(expected: Array, actual: Array) -> OutputError:
+def typical_size(array: Array) -> float:
+    values = np.zeros(1) if array.dtype == object else array.reshape(-1)[:_CHUNK].astype(np.float64)
+    finite = np.abs(values[np.isfinite(values)])
+    return float(np.median(finite)) if finite.size else 0.0
+
+
+def compare(expected: Array, actual: Array, least_size: float = 0.0) -> OutputError:
     if expected.shape != actual.shape or expected.dtype != actual.dtype:
         form = f"{actual.dtype}{list(actual.shape)} in place of {expected.dtype}{list(expected.shape)}"
         return OutputError(relative_l2=1.0, cosine=0.0, fault=form)
@@ -40,7 +46,9 @@ def compare(expected: Array, actual: Array) -> OutputError:
     elif lost:
         fault = f"{lost} values that are NaN or infinite in the original became numbers"
     return OutputError(
-        relative_l2=float(error_norm / max(want_norm, _NOISE_FLOOR * max(expected.size, 1) ** 0.5)),
+        relative_l2=float(
+            error_norm / max(want_norm, max(_NOISE_FLOOR, least_size) * max(expected.size, 1) ** 0.5)
+        ),
         max_abs=largest,
         cosine=float(min(sums[3] / want_norm / got_norm, 1) if want_norm and got_norm else not error_norm),
         new_nans=new_nans,

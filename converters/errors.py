@@ -1,5 +1,6 @@
 """Why a model did not become a plan."""
 
+from converters.report import Verification
 from engines.errors import TrtserveError
 
 
@@ -9,6 +10,18 @@ class OptionError(TrtserveError, ValueError):
 
 class ConversionError(TrtserveError):
     """The model cannot be converted with these options."""
+
+
+class SamplesError(ConversionError):
+    """The samples do not fit the plan's signature, or the model rejects them."""
+
+
+class VerificationError(ConversionError):
+    """The converted model does not match the original."""
+
+    def __init__(self, message: str, verification: Verification) -> None:
+        super().__init__(message)
+        self.verification = verification
 
 
 class CancelledError(TrtserveError):

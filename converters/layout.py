@@ -12,6 +12,7 @@ from converters.errors import ConversionError
 from converters.graphs import declared_shape
 from converters.input_roles import shape_deciders, table_sizes
 from converters.recipe import DEFAULT_MAX_BATCH_SIZE, Recipe
+from converters.samples import Samples
 from engines.datatypes import BY_ONNX_CODE, DataType
 from engines.signature import InputSpec, Range
 
@@ -91,7 +92,7 @@ def tensor_type(value: ValueInfoProto, side: str) -> DataType:
     return BY_ONNX_CODE[code]
 
 
-def read_layout(model: ModelProto, recipe: Recipe) -> Layout:
+def read_layout(model: ModelProto, recipe: Recipe, samples: Samples | None) -> Layout:
     layout = Layout()
     shapes, tables = recipe.ranges("shape"), table_sizes(model)
     _check_names("shape", "input", shapes, [value.name for value in model.graph.input])
@@ -111,6 +112,8 @@ def read_layout(model: ModelProto, recipe: Recipe) -> Layout:
     _add_dimensions(layout, recipe)
     _add_values(layout, model, recipe)
     _apply_given(layout, recipe)
+    if samples is not None:
+        _centre_on(samples, layout)
     return layout
 
 
@@ -203,6 +206,21 @@ def _apply_given(layout: Layout, recipe: Recipe) -> None:
                         f"shape gives {chosen} for dimension {index} of {entry.name!r}, which the model fixes "
                         f"at {axis}; give {axis}, or export the model with that dimension dynamic"
                     )
+
+
+def _centre_on(samples: Samples, layout: Layout) -> None:
+    """The samples' sizes become the usual ones."""
+    for entry in layout.inputs:
+        first = samples.first(entry.name)
+        sizes = list(zip(entry.axes, first.shape, strict=False))
+        sizes += zip(entry.values, first.reshape(-1).tolist(), strict=False) if entry.values else []
+        for axis, size in sizes:
+            if (
+                (variable := layout.variables.get(str(axis)))
+                and not variable.given
+                and variable.role != "batch"
+            ):
+                variable.range = Range(min(variable.range.min, size), size, max(variable.range.max, size))
 
 
 def _check_names(option: str, what: str, given: Mapping[str, object], known: list[str]) -> None:

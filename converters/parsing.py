@@ -46,6 +46,10 @@ class RefusedError(ConversionError):
         )
 
 
+class RangeRefusedError(RefusedError):
+    """TensorRT finds that the graph cannot work at one end of its inputs' ranges."""
+
+
 def list_refusals(refusals: Sequence[Refusal]) -> str:
     more = f"; and {len(refusals) - _MOST_LISTED} more" if len(refusals) > _MOST_LISTED else ""
     return "; ".join(map(str, refusals[:_MOST_LISTED])) + more

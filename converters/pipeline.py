@@ -4,17 +4,17 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from converters.errors import ConversionError
+from converters.errors import SamplesError, VerificationError
 from converters.isolation import Monitor, run_isolated
 from converters.job import Job, short_digest
 from converters.recipe import Recipe
-from converters.report import EngineReport, Verification, engine_report
+from converters.report import EngineReport, Verification, describe_verdict, engine_report
 from converters.source import Source
 from converters.target import Target
 from engines.cache import EngineCache
@@ -77,12 +77,22 @@ class Converter:
     ) -> Iterator[Conversion]:
         """Nothing evicts the plan until the block ends. A cached plan equal to `unloadable` is replaced."""
         job = self.job(source, recipe)
+        shaped = replace(job, needs_samples=True)
         with ExitStack() as lease:
-            with self.cache.building(job.key, monitor.check):
-                conversion = self._reuse(job, monitor, lease, unloadable) or self._build(job, monitor, lease)
+            try:
+                conversion = self._find(
+                    shaped if self.cache.path(shaped.key).exists() else job, monitor, lease, unloadable
+                )
+            except SamplesError:
+                if job.samples_shape_it or self.cache.path(shaped.key).exists():
+                    raise
+                monitor.log(
+                    "INFO the samples need other ranges than generated inputs give, so they decide them"
+                )
+                conversion = self._find(shaped, monitor, lease, unloadable)
             if not conversion.cache_hit:
                 self.cache.prune(self.cache.capacity_bytes)
-            monitor.log(f"INFO {_verdict(conversion.verification)}")
+            monitor.log(f"INFO {describe_verdict(msgspec.to_builtins(conversion.verification))}")
             yield conversion
 
     @contextmanager
@@ -109,6 +119,10 @@ class Converter:
                     continue
                 yield conversion, opened
                 return
+
+    def _find(self, job: Job, monitor: Monitor, lease: ExitStack, unloadable: Manifest | None) -> Conversion:
+        with self.cache.building(job.key, monitor.check):
+            return self._reuse(job, monitor, lease, unloadable) or self._build(job, monitor, lease)
 
     def _reuse(
         self, job: Job, monitor: Monitor, lease: ExitStack, unloadable: Manifest | None
@@ -203,18 +217,12 @@ def _store_check(directory: Path, job: Job, found: Verification) -> None:
 def _judge(job: Job, found: Verification) -> Verification:
     verification = found.judged(job.recipe.allowed_error)
     if verification.passed is False:
-        raise ConversionError(
-            f"verification failed: {verification.reason}. Try tf32=false, or raise `tolerance` if that is "
-            "close enough"
+        raise VerificationError(
+            f"verification failed: {verification.reason}. `trtserve verify --layers` finds the node; try "
+            "tf32=false or a higher precision, or raise `tolerance` if that is close enough",
+            verification,
         )
     return verification
-
-
-def _verdict(verification: Verification) -> str:
-    if verification.passed is None:
-        return f"not verified: {verification.reason}"
-    what = "the engine" if verification.engine_executed else "the prepared graph (no engine was run)"
-    return f"verified {what} against the original; the largest relative error is {verification.max_error:.2g}"
 
 
 def _warn(monitor: Monitor, message: str) -> None:

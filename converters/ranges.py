@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from engines.signature import Corner, Range
 
 Point: TypeAlias = dict[str, int]
 
+_FAILED_NODE = re.compile(r"Name:'(.*?)' Status")
 _MOST_GUESSES = 400
 _MOST_ROW_ELEMENTS = 1 << 21
 _TOO_MANY = "default ranges stop where an input's open dimensions multiply to 2 million; widen it with `dim`"
@@ -74,15 +76,22 @@ class _Search:
         if not self._reference.can_run:
             return None
         given = self.given("opt") if keep_given else {}
-        first_rejection = None
-        for guess in itertools.islice(
-            self._guesses([n for n in self._variables if n not in given]), _MOST_GUESSES
-        ):
-            point = {**guess, **given}
-            if self._affordable(point, given) and self._reference.settle_style(self._layout.specs_at(point)):
+        free = [name for name in self._variables if name not in given]
+        best = {name: 1 if name in self._batch else self._variables[name].range.opt for name in free} | given
+        guesses, furthest, rejection = iter([best]), -2, ""
+        # Of two guesses that fail, the one that gets further through the graph is the base for the next.
+        for _ in range(_MOST_GUESSES):
+            if (point := next(guesses, None)) is None:
+                break
+            if not self._affordable(point, given):
+                reached = -1
+            elif self._reference.settle_style(self._layout.specs_at(point)):
                 return point
-            first_rejection = first_rejection or self._reference.rejection
-        self._reference.rejection = first_rejection or ""
+            else:
+                reached = self._node_reached()
+            if reached > furthest:
+                guesses, furthest, rejection = self._guesses(point, free), reached, self._reference.rejection
+        self._reference.rejection = rejection
         return None
 
     def widen(self, start: Point) -> dict[str, Range]:
@@ -107,10 +116,12 @@ class _Search:
             usual = start
         return {name: Range(low[name], usual[name], high[name]) for name in self._variables}
 
-    def _guesses(self, names: Sequence[str]) -> Iterator[Point]:
-        """The defaults, then other sizes for one role at a time, one variable at a time, and pairs."""
-        default = {n: 1 if n in self._batch else self._variables[n].range.opt for n in names}
-        yield default
+    def _node_reached(self) -> int:
+        name = match[1] if (match := _FAILED_NODE.search(self._reference.rejection)) else None
+        return next((index for index, node in enumerate(self._model.graph.node) if node.name == name), 0)
+
+    def _guesses(self, default: Point, names: Sequence[str]) -> Iterator[Point]:
+        """Other sizes for one role at a time, for one variable at a time, and for pairs."""
         hints = self._hints()
         roles = self._by_role(names)
         singles = [[name] for group in roles if len(group) > 1 for name in group]
@@ -118,6 +129,8 @@ class _Search:
         def changes(group: list[str]) -> list[Point]:
             variable = self._variables[group[0]]
             sizes = [*_COMMON[variable.role], *hints]
+            if variable.role == "length":  # The smallest often pass only by broadcasting.
+                sizes.sort(key=lambda size: size <= 2)
             limit = variable.range.max if variable.role == "batch" else math.inf
             return [dict.fromkeys(group, size) for size in dict.fromkeys(sizes) if size <= limit]
 
@@ -148,6 +161,13 @@ class _Search:
         for group in (*self._by_role(names), *([name] for name in names)):
             pick = max if corner == "max" else min
             goal = {name: pick(point[name], self._variables[name].range.at(corner)) for name in group}
+            halfway = {name: point[name] // 2 for name in group if goal[name] <= 1 < point[name] // 2}
+            if (
+                halfway
+                and self._variables[group[0]].role == "length"
+                and not self._accepts({**point, **halfway})
+            ):
+                goal |= halfway  # Then a length of 1 could pass only by broadcasting.
             if self._accepts({**point, **goal}):
                 point = {**point, **goal}
                 continue

@@ -9,7 +9,7 @@ from converters.options import Flag, Options, Size, any_case, parse_ranges, spli
 from engines.signature import CORNERS, Range
 
 DEFAULT_MAX_BATCH_SIZE = 64
-DEFAULT_TOLERANCE = 0.005
+_TOLERANCES = {"fp32": 0.005, "fp16": 0.01, "bf16": 0.05, "int8": 0.15}
 
 _EXAMPLES = {
     "shape": "ids=1x1:8x128:32x512",
@@ -46,10 +46,15 @@ class Recipe(Options, frozen=True):
     values: Repeatable = Field(
         (), description="The values of an input that holds a shape: NAME=4x4, or NAME=MIN:OPT:MAX."
     )
+    precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"], any_case] = Field(
+        "fp32",
+        description="fp32 (the default), fp16, bf16, or int8, which needs samples. The edge keeps its types.",
+    )
     tolerance: float | None = Field(
         None,
         ge=0,
-        description="Largest relative L2 error per output that verification accepts. Default 0.005.",
+        description="Largest relative L2 error per output that verification accepts. Default 0.005 for "
+        "fp32, 0.01 for fp16, 0.05 for bf16, 0.15 for int8.",
     )
     fallback: Flag = Field(
         True, description="Let ONNX Runtime run the nodes that TensorRT cannot. If off, they fail the build."
@@ -77,13 +82,15 @@ class Recipe(Options, frozen=True):
 
     @property
     def allowed_error(self) -> float:
-        return DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
+        return _TOLERANCES[self.precision] if self.tolerance is None else self.tolerance
 
     def key_parts(self) -> dict[str, str]:
         """Every choice that changes the engine."""
         parts = self.model_dump(exclude=_LEAVE_THE_ENGINE_ALONE)
         if not self.shape and not self.dim:
             parts["max_batch_size"] = self.max_batch_size or DEFAULT_MAX_BATCH_SIZE
+        if self.precision != "fp32":  # It then decides which layers are lowered.
+            parts["tolerance"] = self.allowed_error
         return {name: repr(value) for name, value in parts.items()}
 
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, Self, TypeAlias, get_args
 
 import numpy as np
 
+from converters.samples import Samples
 from engines.datatypes import Array, Shape, Tensors
 from engines.errors import DeviceError, InputError
 from engines.runner import Runner
 from engines.signature import Corner, InputSpec
 
-Style: TypeAlias = Literal["varied", "positive", "ones", "zeros"]
+Style: TypeAlias = Literal["real", "varied", "positive", "ones", "zeros"]
 
 _MEMORY_BYTES = 512 << 20
 
@@ -29,8 +30,14 @@ class Reference:
         self._trials: dict[object, Trial] = {}
         self._kept_bytes = 0
         self.style: Style = "varied"
+        self.samples: Samples | None = None
         self.rejection = absent_reason
         """The model's words for the last input that it rejected."""
+
+    def follow(self, other: "Reference") -> Self:
+        """Makes inputs the way that the other has settled on."""
+        self.style, self.samples = other.style, other.samples
+        return self
 
     @property
     def can_run(self) -> bool:
@@ -64,9 +71,10 @@ class Reference:
     def settle_style(self, specs: Sequence[InputSpec]) -> bool:
         """Picks the liveliest inputs that give finite outputs at the usual shape. False if none runs."""
         accepted: list[Style] = []
-        for self.style in get_args(Style):
+        for style in get_args(Style)[self.samples is None :]:
+            self.style = style
             if trial := self.attempt(specs, "opt"):
-                if all(map(is_finite, trial.outputs.values())):
+                if self.style == "real" or all(map(is_finite, trial.outputs.values())):
                     return True
                 accepted.append(self.style)
         self.style = accepted[0] if accepted else "varied"
@@ -79,7 +87,12 @@ class Reference:
         inputs = {}
         for spec in specs:
             shape, values = _shape(spec, corner, rows), _values(spec, corner)
-            array = _draw(spec, shape, self.style, random) if values is None else np.reshape(values, shape)
+            if values is not None:
+                array = np.reshape(values, shape)
+            elif self.samples is not None and self.style == "real":
+                array = self.samples.fit(spec.name, shape, seed)
+            else:
+                array = _draw(spec, shape, self.style, random)
             inputs[spec.name] = np.asarray(array).astype(spec.type.dtype, copy=False)
         return inputs
 

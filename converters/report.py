@@ -1,6 +1,7 @@
 """What a conversion tells its user: the `engine` and `verification` parts of a status."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
@@ -34,7 +35,9 @@ class Verification(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     """Why it failed, or why nothing could be compared."""
     engine_executed: bool = False
-    samples: Literal["generated"] = "generated"
+    emulated: bool = False
+    """Whether a CPU stood in for FP16 or BF16, with an FP32 graph that rounds at the same points."""
+    samples: Literal["generated", "real"] = "generated"
     max_error: float | None = None
     tolerance: float | None = None
     outputs: dict[str, OutputError] = {}
@@ -54,6 +57,16 @@ class Verification(Struct, frozen=True, kw_only=True):
         return structs.replace(
             self, passed=not reason, reason=reason, max_error=max_error, tolerance=tolerance
         )
+
+
+def describe_verdict(verification: Mapping[str, Any]) -> str:
+    if not verification["passed"]:
+        return f"{'FAILED' if verification['passed'] is False else 'not verified'}: {verification['reason']}"
+    what = f"the {'emulated ' if verification['emulated'] else ''}graph (no engine was run)"
+    return (
+        f"verified: {'the engine' if verification['engine_executed'] else what} matches the original to "
+        f"{verification['max_error']:.2g}, on {verification['samples']} inputs"
+    )
 
 
 class SegmentReport(Struct, frozen=True, omit_defaults=True):
@@ -78,6 +91,8 @@ class EngineReport(Struct, frozen=True, kw_only=True):
     ranges: dict[str, dict[str, list[int]]]
     notes: list[str]
     repairs: list[str] = []
+    lowered_nodes: int = 0
+    kept_in_fp32: list[LeftOut] = []
 
 
 def segment_report(segment: Segment) -> SegmentReport:
@@ -109,4 +124,6 @@ def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
         ranges=ranges,
         notes=list(manifest.notes),
         repairs=list(manifest.repairs),
+        lowered_nodes=manifest.lowered_nodes,
+        kept_in_fp32=list(manifest.kept_in_fp32),
     )

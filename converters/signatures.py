@@ -21,7 +21,7 @@ _TAKES_SIZES = frozenset({"ConstantOfShape", "Expand", "Tile"})
 
 def derive_signature(subject: Subject, recipe: Recipe) -> tuple[Signature, list[str]]:
     model, reference = subject.model, subject.reference
-    layout = read_layout(model, recipe)
+    layout = read_layout(model, recipe, reference.samples)
     types = infer_types(model)
     outputs = [types[name] for name in dict.fromkeys(value.name for value in model.graph.output)]
     for value in outputs:

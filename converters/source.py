@@ -3,10 +3,14 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from converters.errors import OptionError
 from engines.files import file_digest
+from engines.sizes import format_size
+
+SAMPLES_LIMIT_BYTES = 1 << 30
 
 _ENGINE = "a TensorRT engine"
 _EXPORT = "export the model to ONNX"
@@ -53,6 +57,17 @@ class Source:
     digest: str
     is_engine: bool = False
     """A prebuilt engine that the operator named. Never true of an upload."""
+    samples: Path | None = None
+    samples_digest: str | None = None
+
+    def with_samples(self, path: Path | None) -> "Source":
+        if path is None:
+            return self
+        if not path.is_file() or path.stat().st_size > SAMPLES_LIMIT_BYTES:
+            raise OptionError(
+                f"samples: {str(path)!r} must be an .npz file of at most {format_size(SAMPLES_LIMIT_BYTES)}"
+            )
+        return replace(self, samples=path.absolute(), samples_digest=file_digest(path))
 
 
 def relative_path(location: str) -> PurePosixPath:

@@ -5,7 +5,7 @@ nor ONNX Runtime ever follows a path that the model chose.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -35,9 +35,7 @@ def stage(source: Source, directory: Path) -> ModelProto:
                     tensor.raw_data = b"".join(chunks)
                     tensor.ClearField("external_data")
                     tensor.ClearField("data_location")
-        for tensor in model.graph.initializer:
-            if len(raw := tensor.raw_data) > _INLINE_BYTES:
-                _move_out(tensor, iter([raw]), weights)
+        store_outside(model.graph.initializer, weights)
     if content_digest(source.graph, source.weights) != source.digest:
         raise ConversionError(
             f"{source.name!r} has changed since it was first read; convert or upload it again"
@@ -48,6 +46,12 @@ def stage(source: Source, directory: Path) -> ModelProto:
         light = inliner.inline_local_functions(light, convert_version=True)
     _normalise(light)
     return light
+
+
+def store_outside(tensors: Iterable[TensorProto], weights: BinaryIO) -> None:
+    for tensor in tensors:
+        if len(raw := tensor.raw_data) > _INLINE_BYTES:
+            _move_out(tensor, iter([raw]), weights)
 
 
 def save_graph(model: ModelProto, path: Path) -> Path:

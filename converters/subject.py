@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from converters.graphs import copy_of, infer_types
 from converters.reference import Reference
+from converters.samples import Samples
 from converters.staging import save_graph
 from engines.datatypes import Shape, Tensors
 from engines.errors import BackendError
@@ -28,13 +30,14 @@ class Subject:
     def __init__(self, model: ModelProto, directory: Path, like: "Subject | None" = None) -> None:
         self.model, self.directory = model, directory
         self.runner: OnnxRunner | None = None
+        self.samples: Samples | None = None
         try:
             self.runner = self._open(model)
             self.reference = Reference(self.runner)
         except BackendError as error:
             self.reference = Reference(None, str(error))
         if like is not None:
-            self.reference.style = like.reference.style
+            self.reference.follow(like.reference)
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +59,7 @@ class Subject:
             name for node in self.model.graph.node for name in node.output if name and name not in found
         ]
         if unknown and self.runner is not None:
-            with self._open(_with_outputs(self.model, unknown)) as runner:
+            with self._open(with_outputs(self.model, unknown)) as runner:
                 for name, text in runner.output_types.items():
                     element = text.removeprefix("tensor(").removesuffix(")").upper()
                     found[name] = (
@@ -67,7 +70,7 @@ class Subject:
     @contextmanager
     def tapped(self, names: Collection[str]) -> Iterator[Reference]:
         """A reference whose outputs are the named tensors."""
-        with self._open(_with_outputs(self.model, names)) as runner:
+        with self._open(with_outputs(self.model, names)) as runner:
             yield Reference(runner)
 
     def shapes(self, names: Collection[str], feeds: Collection[Tensors]) -> list[dict[str, Shape] | None]:
@@ -75,11 +78,23 @@ class Subject:
         taps = {f"{name}::shape": name for name in names if self.types.get(name) != NOT_A_TENSOR}
         if not taps or self.runner is None:
             return [{} if self.runner else None for _ in feeds]
-        model = _with_outputs(self.model, taps)
+        model = with_outputs(self.model, taps)
         model.graph.node.extend(helper.make_node("Shape", [name], [tap]) for tap, name in taps.items())
         with self._open(model) as runner:
             runs = map(Reference(runner).run, feeds)
             return [run and {name: tuple(run[tap].tolist()) for tap, name in taps.items()} for run in runs]  # type: ignore[misc]
+
+    def peaks(self, names: Collection[str], feeds: Collection[Tensors]) -> dict[str, float]:
+        """The largest magnitude that each tensor reaches. NaN if it ever holds one."""
+        taps = {f"{name}::peak": name for name in names}
+        model, found = with_outputs(self.model, taps), dict.fromkeys(names, 0.0)
+        for tap, name in taps.items():
+            model.graph.node.append(helper.make_node("Abs", [name], [f"{tap}::abs"]))
+            model.graph.node.append(helper.make_node("ReduceMax", [f"{tap}::abs"], [tap], keepdims=0))
+        with self._open(model) if taps else nullcontext() as runner:
+            for outputs in filter(None, map(Reference(runner).run, feeds)):
+                found = {name: float(np.maximum(found[name], outputs[tap])) for tap, name in taps.items()}
+        return found
 
     def _open(self, model: ModelProto) -> OnnxRunner:
         path = save_graph(model, self.directory / f"trial-{next(_numbers)}.onnx")
@@ -89,7 +104,7 @@ class Subject:
             path.unlink()
 
 
-def _with_outputs(model: ModelProto, names: Collection[str]) -> ModelProto:
+def with_outputs(model: ModelProto, names: Collection[str]) -> ModelProto:
     tapped = copy_of(model)
     tapped.graph.ClearField("output")
     for name in dict.fromkeys(names):

@@ -42,6 +42,8 @@ class OnnxRunner(BlockingRunner):
         options.intra_op_num_threads = _usable_cores()
         # A spinning pool would take the cores from the event loop between batches.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Its integer kernels round, and on some CPUs saturate, otherwise than a quantized graph says.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False

@@ -23,7 +23,7 @@ _MANIFEST_DIGEST = "plan.sha256"
 
 
 class LeftOut(Struct, frozen=True):
-    """A node that TensorRT does not run."""
+    """A node that was left out of TensorRT, or out of a lower precision."""
 
     node: str
     operator: str
@@ -58,6 +58,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     """What the converter narrowed, or could not do."""
     repairs: tuple[str, ...] = ()
+    lowered_nodes: int = 0
+    kept_in_fp32: tuple[LeftOut, ...] = ()
     digests: dict[str, str] = {}
 
 
@@ -116,6 +118,12 @@ class Plan:
     @property
     def signature(self) -> Signature:
         return self.manifest.signature
+
+    @property
+    def runs_engine(self) -> bool:
+        return self.runs_on != "onnxruntime" and any(
+            segment.engine_file for segment in self.manifest.segments
+        )
 
     @property
     def engine_path(self) -> Path | None:

@@ -54,7 +54,8 @@ def _upload_schema() -> dict[str, Any]:
         )
         for name, field in VersionOptions.model_fields.items()
     }
-    files = {"model": {"type": "array", "items": {"type": "string", "format": "binary"}}}
+    file = {"type": "string", "format": "binary"}
+    files = {"model": {"type": "array", "items": file}, "samples": file}
     return {"type": "object", "required": ["model"], "properties": options | files}
 
 

@@ -44,6 +44,7 @@ def serve(
     settings: Settings,
     models: Mapping[str, Path],
     options: VersionOptions,
+    samples: Path | None,
     on_ready: Callable[[Catalog, str], None],
 ) -> None:
     """Returns after SIGINT or SIGTERM. Raises if one of the named models cannot be served."""
@@ -54,7 +55,7 @@ def serve(
     with _listen(settings) as listener:
         repository = Repository(settings.data_dir)
         required = [
-            add_local_model(repository, name, path, options, settings.build_timeout)
+            add_local_model(repository, name, path, options, samples, settings.build_timeout)
             for name, path in models.items()
         ]
         uvloop.run(_run(Catalog(repository, converter, settings), settings, listener, required, on_ready))

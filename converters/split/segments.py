@@ -11,6 +11,7 @@ from converters.builder import Builder
 from converters.errors import ConversionError
 from converters.job import Job
 from converters.parsing import RefusedError, list_refusals
+from converters.precision.lowering import Lowering
 from converters.repairs.division import guard_division
 from converters.split.flow import Part
 from converters.split.splitter import Splitter
@@ -38,19 +39,24 @@ def parse_parts(job: Job, subject: Subject, signature: Signature) -> Splitter:
     return splitter
 
 
-def build_parts(job: Job, splitter: Splitter, progress: Callable[[float], None]) -> dict[Part, Path | None]:
+def build_parts(
+    job: Job, splitter: Splitter, lowering: Lowering | None, progress: Callable[[float], None]
+) -> dict[Part, Path | None]:
     """The parts in running order, each with its engine if it has one."""
     directory, engines = splitter.subject.directory, dict[Part, Path]()
     total = len(splitter.flow.nodes)
 
     def build(part: Part, model: ModelProto, edge: Signature) -> None:
         before = sum(len(done.nodes) for done in engines)
-        engine = Builder(job.target, job.recipe, job.timing_cache).build(
-            model,
-            save_graph(model, directory / _PART),
-            edge,
-            lambda done: progress(min((before + done * len(part.nodes)) / total, 1)),
-        )
+        builder = Builder(job.target, job.recipe, job.timing_cache)
+
+        def attempt(graph: ModelProto) -> memoryview:
+            path = save_graph(graph, directory / _PART)
+            return builder.build(
+                graph, path, edge, lambda done: progress(min((before + done * len(part.nodes)) / total, 1))
+            )
+
+        engine = attempt(model) if lowering is None else lowering.build(model, attempt)
         engines[part] = directory / f"built-{next(_numbers)}"
         engines[part].write_bytes(engine)
 
@@ -58,7 +64,9 @@ def build_parts(job: Job, splitter: Splitter, progress: Callable[[float], None])
     return {part: engines.get(part) for part in splitter.settle(build)}
 
 
-def write_segments(job: Job, splitter: Splitter, parts: Mapping[Part, Path | None]) -> list[Segment]:
+def write_segments(
+    job: Job, splitter: Splitter, lowering: Lowering | None, parts: Mapping[Part, Path | None]
+) -> list[Segment]:
     _require_fallback(job, splitter)
     directory = splitter.subject.directory
     segments, counted = [], set[int]()
@@ -67,8 +75,10 @@ def write_segments(job: Job, splitter: Splitter, parts: Mapping[Part, Path | Non
         engine_file = engine.rename(directory / f"{number}.engine").name if engine else None
         graph_file = None
         if job.target.is_portable or not part.in_tensorrt:
+            lowers = lowering is not None and (part.in_tensorrt or job.target.flavour is None)
+            graph = lowering.apply(model, emulate=True) if lowering and lowers else model
             graph_file = save_graph(
-                guard_division(model, splitter.subject.types), directory / f"{number}.onnx"
+                guard_division(graph, splitter.subject.types), directory / f"{number}.onnx"
             ).name
         left_out = tuple(
             LeftOut(splitter.flow.nodes[index].name, splitter.flow.nodes[index].op_type, reason)

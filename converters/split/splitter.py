@@ -1,23 +1,21 @@
 """Finds the nodes that TensorRT refuses, by offering it ever smaller parts of the graph."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
 from onnx import ModelProto
 
+from converters.errors import ConversionError
 from converters.graphs import constants, data_tensors, nested_nodes, small_value
 from converters.input_roles import shape_operands
-from converters.parsing import Refusal, RefusedError
+from converters.parsing import RangeRefusedError, Refusal, RefusedError, list_refusals
 from converters.split.extents import Extents
 from converters.split.flow import Flow, Part
 from converters.split.pieces import Pieces
 from converters.split.screening import screen
 from converters.subject import Subject
 from engines.signature import Signature
-
-logger = logging.getLogger("trtserve")
 
 Offer = Callable[[Part, ModelProto, Signature], None]
 """Parses or builds a part, and raises RefusedError if TensorRT will not."""
@@ -26,6 +24,7 @@ Offer = Callable[[Part, ModelProto, Signature], None]
 class Splitter:
     def __init__(self, subject: Subject, signature: Signature) -> None:
         self.subject, self.flow = subject, Flow(subject.model)
+        self._signature = signature
         self._extents = Extents(subject, signature)
         self.pieces = Pieces(subject, signature, self.flow, self._extents)
         self.refused = screen(subject, signature, self.flow)
@@ -67,9 +66,17 @@ class Splitter:
                 try:
                     offer(part, *self.pieces.extract(part, is_whole=len(parts) == 1))
                 except RefusedError as error:
+                    if isinstance(error, RangeRefusedError) and not self._ranges_are_shown():
+                        raise ConversionError(
+                            f"no input shape was found that the model accepts: {list_refusals(error.refusals)}. "
+                            "Give its shapes with `shape` or `dim`, or real inputs with `samples`"
+                        ) from None
                     return part, error.refusals
                 taken.add(part)
         return None
+
+    def _ranges_are_shown(self) -> bool:
+        return self.subject.reference.attempt(self._signature.inputs, "opt") is not None
 
     def _blame(self, part: Part, refusals: Sequence[Refusal]) -> dict[int, str]:
         blamed, inside = {}, set(part.nodes)

@@ -11,10 +11,11 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
 from converters.errors import OptionError
-from converters.source import is_confined
+from converters.source import SAMPLES_LIMIT_BYTES, is_confined
+from engines.sizes import format_size
 from service.asgi import too_large
 from service.errors import RequestError, TooLargeError
-from service.store.repository import file_path
+from service.store.repository import SAMPLES_FILE, file_path
 from service.version_options import VersionOptions
 
 _MOST_PARTS = 10_000
@@ -99,6 +100,10 @@ class _PartReader:
         self._field = _text(parameters.get(b"name", b""))
         if self._field == "model":
             self._begin_file(parameters.get(b"filename"))
+        elif self._field == "samples":
+            if b"filename" not in parameters or (self._directory / SAMPLES_FILE).exists():
+                raise RequestError("`samples` is one file; send it as in `curl -F samples=@samples.npz`")
+            self._file = (self._directory / SAMPLES_FILE).open("wb")
         else:
             VersionOptions.check_names([self._field])
 
@@ -118,6 +123,10 @@ class _PartReader:
     def _take(self, data: bytes, start: int, end: int) -> None:
         if self._file is not None:
             self._file.write(memoryview(data)[start:end])
+            if self._field == "samples" and self._file.tell() > SAMPLES_LIMIT_BYTES:
+                raise TooLargeError(
+                    f"the samples are over {format_size(SAMPLES_LIMIT_BYTES)}; a few hundred rows are enough"
+                )
         else:
             _append(self._text, data[start:end])
 
@@ -139,7 +148,7 @@ class _PartReader:
 def _append(buffer: bytearray, data: bytes) -> None:
     if len(buffer) + len(data) > _FIELD_LIMIT_BYTES:
         raise TooLargeError(
-            f"an option or a part's header is over {_FIELD_LIMIT_BYTES} bytes; only `model` takes a file"
+            f"an option or a part's header is over {_FIELD_LIMIT_BYTES} bytes; only `model` and `samples` take files"
         )
     buffer += data
 

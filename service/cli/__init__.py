@@ -14,6 +14,7 @@ _COMMANDS = {
     "serve": "Serve the data directory's models, and any named here.",
     "convert": "Build a model into the engine cache.",
     "inspect": "Show a model's inputs, outputs and operators, and what TensorRT takes.",
+    "verify": "Compare a converted model with its original, by output or layer by layer.",
     "push": "Upload a model to a running server, and follow its build.",
     "bench": "Measure a model's latency and throughput by batch size.",
     "make-benchmark": "Write an ONNX model of one operator, repeated, for `bench` to time.",

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from converters.options import Options
+from converters.source import Source
 
 MODEL_HELP = "an ONNX file, or hf://OWNER/REPO/PATH.onnx"
 
 
 def add_flags(
     parser: argparse.ArgumentParser, options: type[Options], title: str, only: Collection[str] | None = None
-) -> None:
+) -> Any:
     group = parser.add_argument_group(title)
     for name, field in options.model_fields.items():
         if only is None or name in only:
@@ -20,6 +21,24 @@ def add_flags(
             if field.annotation is not bool:
                 how = {"action": "append" if options.is_repeatable(name) else "store", "metavar": "VALUE"}
             group.add_argument(f"--{name.replace('_', '-')}", default=None, help=field.description, **how)
+    return group
+
+
+def add_build_flags(
+    parser: argparse.ArgumentParser, options: type[Options], title: str = "build options"
+) -> None:
+    add_flags(parser, options, title).add_argument(
+        "--samples",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FILE",
+        help="An .npz of real inputs, one array per input, rows on axis 0. For verifying and calibrating.",
+    )
+
+
+def read_model(arguments: argparse.Namespace) -> Source:
+    from converters.reading import read_local
+
+    return read_local(model_path(arguments.model)).with_samples(arguments.samples)
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

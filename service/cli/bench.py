@@ -11,7 +11,7 @@ import numpy as np
 from converters.errors import OptionError
 from converters.host import HostOptions
 from converters.operator_model import REPEATS_KEY
-from converters.reading import load_graph, read_local
+from converters.reading import load_graph
 from converters.recipe import Recipe
 from converters.reference import Reference
 from engines.datatypes import Tensors
@@ -21,7 +21,14 @@ from engines.plan import Plan
 from engines.runner import GPU_SLOTS, Runner, RunnerOptions
 from engines.signature import Signature
 from engines.timing import batches_per_second, latencies_s
-from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.arguments import (
+    MODEL_HELP,
+    add_build_flags,
+    add_flags,
+    add_json_flag,
+    given,
+    read_model,
+)
 from service.cli.display import build_monitor, print_json, print_table
 
 _LAYER_RUNS = 10
@@ -38,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", action="store_true", help="also time each layer, at the last batch size")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results in a .png, .svg or .pdf")
     add_json_flag(parser)
-    add_flags(parser, Recipe, "build options")
+    add_build_flags(parser, Recipe)
     add_flags(parser, HostOptions, "host")
 
 
@@ -53,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     recipe = Recipe.parse(given(arguments, Recipe))
     converter = HostOptions.from_environment(given(arguments, HostOptions)).converter(serving=True)
-    source = read_local(model_path(arguments.model))
+    source = read_model(arguments)
     properties = {entry.key: entry.value for entry in load_graph(source.graph, source.name).metadata_props}
     repeats = int(text) if (text := properties.get(REPEATS_KEY, "")).isdecimal() else None
     report: dict[str, Any] = {"model": source.name, "host": converter.target.describe(), "results": []}

@@ -8,9 +8,15 @@ import msgspec
 
 from converters.errors import ConversionError, OptionError
 from converters.host import HostOptions
-from converters.reading import read_local
 from converters.recipe import Recipe
-from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.arguments import (
+    MODEL_HELP,
+    add_build_flags,
+    add_flags,
+    add_json_flag,
+    given,
+    read_model,
+)
 from service.cli.display import build_monitor, print_json, print_summary
 
 
@@ -20,14 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, metavar="FILE", help="also write the bare serialized engine"
     )
     add_json_flag(parser)
-    add_flags(parser, Recipe, "build options")
+    add_build_flags(parser, Recipe)
     add_flags(parser, HostOptions, "host")
 
 
 def run(arguments: argparse.Namespace) -> None:
     host = HostOptions.from_environment(given(arguments, HostOptions))
     recipe = Recipe.parse(given(arguments, Recipe))
-    source = read_local(model_path(arguments.model))
+    source = read_model(arguments)
     converter = host.converter(serving=False)
     if output := arguments.output:
         if converter.target.flavour is None:

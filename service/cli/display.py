@@ -13,7 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from converters.isolation import Monitor, Progress
+from converters.report import describe_verdict
 from engines.sizes import format_size
+
+_MOST_KEPT_SHOWN = 12
 
 
 def printable(value: object) -> str:
@@ -74,20 +77,26 @@ def print_summary(status: Mapping[str, Any]) -> None:
     engine, verification = status["engine"], status["verification"]
     origin = "from the cache" if engine["cache_hit"] else f"built in {engine['build_seconds']:g} s"
     batching = f"callers share batches of up to {engine['max_batch_size']} rows"
-    verdict = f"no: {verification['reason']}"
-    if verification["passed"]:
-        what = "the engine" if verification["engine_executed"] else "the prepared graph (no engine was run)"
-        verdict = f"{what} matches the original to {verification['max_error']:.2g}"
     rows = [
         ("engine", f"{engine['key']}, {format_size(engine['size_bytes'])}, {origin}"),
         ("builder", f"{engine['builder']}, target {engine['target']}"),
         ("runs on", status["runs_on"] + (" (the CPU)" if status["runs_on"] == "onnxruntime" else "")),
         *(("input", f"{name} from {r['min']} to {r['max']}") for name, r in engine["ranges"].items()),
         ("batching", batching if engine["batching"] else f"no: {engine['batching_reason']}"),
-        ("verified", verdict),
+        *_precision_rows(engine),
+        ("check", describe_verdict(verification)),
         *split_rows(engine),
     ]
     print_table(("", ""), rows)
+
+
+def _precision_rows(engine: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if engine["lowered_nodes"]:
+        yield "precision", f"{engine['lowered_nodes']} nodes in {engine['precision']}"
+    for entry in (kept := engine["kept_in_fp32"])[:_MOST_KEPT_SHOWN]:
+        yield "  in FP32", f"{entry['node']} ({entry['operator']}): {entry['reason']}"
+    if len(kept) > _MOST_KEPT_SHOWN:
+        yield "  in FP32", f"and {len(kept) - _MOST_KEPT_SHOWN} more, which --json lists"
 
 
 def split_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -6,10 +6,16 @@ from typing import Any
 from converters.errors import ConversionError
 from converters.host import HostOptions
 from converters.inspection import describe
-from converters.reading import read_local
 from converters.recipe import Recipe
 from engines.sizes import format_size
-from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.arguments import (
+    MODEL_HELP,
+    add_build_flags,
+    add_flags,
+    add_json_flag,
+    given,
+    read_model,
+)
 from service.cli.display import build_monitor, print_json, print_table, split_rows
 
 _SPLIT_BELOW_BYTES = 1 << 30
@@ -23,13 +29,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="ask TensorRT what it takes, which is a quick build. On by default for models under 1GiB",
     )
-    add_flags(parser, Recipe, "build options")
+    add_build_flags(parser, Recipe)
     add_flags(parser, HostOptions, "host", only=("backend", "data_dir", "build_timeout"))
 
 
 def run(arguments: argparse.Namespace) -> None:
     recipe = Recipe.parse({"optimization_level": 0} | given(arguments, Recipe))
-    source = read_local(model_path(arguments.model))
+    source = read_model(arguments)
     report: dict[str, Any] = describe(source) | {"builder": None, "segments": [], "repairs": []}
     report["notes"] = ["TensorRT was not asked what it takes; pass --split"]
     if report["size_bytes"] < _SPLIT_BELOW_BYTES if arguments.split is None else arguments.split:

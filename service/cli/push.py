@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,10 +11,16 @@ import httpx
 
 from converters.errors import ConversionError, OptionError
 from converters.isolation import Progress
-from converters.reading import read_local
 from engines.errors import TrtserveError
 from service.auth import read_token, token_path
-from service.cli.arguments import MODEL_HELP, add_flags, add_json_flag, given, model_path
+from service.cli.arguments import (
+    MODEL_HELP,
+    add_build_flags,
+    add_flags,
+    add_json_flag,
+    given,
+    read_model,
+)
 from service.cli.display import print_json, print_summary, progress_bar
 from service.errors import RequestError
 from service.settings import Settings
@@ -33,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
     title = "token (for a server on this machine, the data directory's is the default)"
     add_flags(parser, Settings, title, only=("admin_token", "data_dir"))
-    add_flags(parser, VersionOptions, "build options")
+    add_build_flags(parser, VersionOptions)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -44,8 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
     except RequestError as error:
         raise OptionError(str(error)) from None
     url = arguments.url.strip() if "://" in arguments.url else f"http://{arguments.url.strip()}"
-    source = read_local(model_path(arguments.model))
-    files = {source.name: source.graph, **source.weights}
+    source = read_model(arguments)
+    files = [("model", label, path) for label, path in {source.name: source.graph, **source.weights}.items()]
+    files += [("samples", source.samples.name, source.samples)] if source.samples else []
     try:
         headers = {"authorization": f"Bearer {_token(arguments, url)}"}
         with (
@@ -85,15 +92,19 @@ def _token(arguments: argparse.Namespace, url: str) -> str:
 
 
 def _upload(
-    client: httpx.Client, name: str, files: Mapping[str, Path], options: Mapping[str, Any], advance: Progress
+    client: httpx.Client,
+    name: str,
+    files: Sequence[tuple[str, str, Path]],
+    options: Mapping[str, Any],
+    advance: Progress,
 ) -> Any:
-    total = sum(path.stat().st_size for path in files.values())
+    total = sum(path.stat().st_size for _, _, path in files)
     fields = {key: value if isinstance(value, list) else str(value) for key, value in options.items()}
     request = client.build_request(
         "POST",
         f"/admin/models/{name}",
         data=fields,
-        files=[("model", (label, _LazyFile(path))) for label, path in files.items()],  # type: ignore[misc]
+        files=[(part, (label, _LazyFile(path))) for part, label, path in files],  # type: ignore[misc]
     )
 
     def counted() -> Iterator[bytes]:

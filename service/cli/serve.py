@@ -2,12 +2,13 @@
 
 import argparse
 import logging
+import os
 import re
 from pathlib import Path
 
 from converters.errors import OptionError
 from service.catalog import Catalog
-from service.cli.arguments import MODEL_HELP, add_flags, given, model_path
+from service.cli.arguments import MODEL_HELP, add_build_flags, add_flags, given, model_path
 from service.cli.curl_example import curl_example
 from service.errors import RequestError
 from service.server import serve
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"{MODEL_HELP}, or a TensorRT engine. Served under its stem unless named",
     )
     add_flags(parser, Settings, "server")
-    add_flags(parser, VersionOptions, "build options, for the models named here")
+    add_build_flags(parser, VersionOptions, "build options, for the models named here")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -33,7 +34,10 @@ def run(arguments: argparse.Namespace) -> None:
     logging.getLogger("trtserve.tensorrt").setLevel(logging.WARNING)
     settings = Settings.from_environment(given(arguments, Settings))
     options = VersionOptions.from_environment(given(arguments, VersionOptions))
-    if given(arguments, VersionOptions) and not arguments.models:
+    samples = arguments.samples or (
+        Path(text) if (text := os.environ.get("TRTSERVE_SAMPLES", "").strip()) else None
+    )
+    if (given(arguments, VersionOptions) or arguments.samples) and not arguments.models:
         raise OptionError("build options apply to the models named on this command line, and there is none")
     named: dict[str, str] = {}
     for name, model in map(_name_and_model, arguments.models):
@@ -45,7 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
             line = curl_example(url, name, catalog.registry.serving[name].signature, bool(settings.api_key))
             print(f"\nTry it:\n\n{line}\n", flush=True)
 
-    serve(settings, {name: model_path(model) for name, model in named.items()}, options, show_examples)
+    serve(
+        settings, {name: model_path(model) for name, model in named.items()}, options, samples, show_examples
+    )
 
 
 def _name_and_model(argument: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Takes the files named on the command line into the repository, unless they are already there."""
 
+import filecmp
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -7,15 +8,24 @@ from pathlib import Path
 from converters.isolation import Monitor, run_isolated
 from converters.source import Source, content_digest, is_engine, relative_path
 from service.store.records import Contents, VersionRecord
-from service.store.repository import Repository, file_path
+from service.store.repository import SAMPLES_FILE, Repository, file_path
 from service.version_options import VersionOptions
 
 
 def add_local_model(
-    repository: Repository, name: str, path: Path, options: VersionOptions, timeout_s: float
+    repository: Repository,
+    name: str,
+    path: Path,
+    options: VersionOptions,
+    samples: Path | None,
+    timeout_s: float,
 ) -> VersionRecord:
     earlier = [record for record in repository.versions(name) if record.origin == "command line"]
-    if earlier and _is_unchanged(earlier[-1], path, options):
+    if (
+        earlier
+        and _is_unchanged(earlier[-1], path, options)
+        and _same(repository.samples(earlier[-1]), samples)
+    ):
         if earlier[-1].state == "failed":
             return repository.update(name, earlier[-1].version, state="queued", error=None)
         return earlier[-1]
@@ -23,11 +33,14 @@ def add_local_model(
         source = Source(path.name, path, {}, content_digest(path, {}), is_engine=True)
     else:
         source = run_isolated("converters.reading:read_local", (path,), Monitor(), timeout_s)
+    source = source.with_samples(samples)
     files = {source.name: source.graph, **source.weights}
     contents = Contents(source.name, {name: name for name in source.weights}, source.digest, source.is_engine)
     with repository.staging() as staged:
         for index, file in enumerate(files.values()):
             shutil.copyfile(file, file_path(staged, index))
+        if source.samples:
+            shutil.copyfile(source.samples, staged / SAMPLES_FILE)
         return repository.add(name, staged, list(files), options, "command line", contents)
 
 
@@ -38,3 +51,7 @@ def _is_unchanged(record: VersionRecord, path: Path, options: VersionOptions) ->
         with suppress(OSError):
             return content_digest(path, weights) == record.contents.digest
     return False
+
+
+def _same(stored: Path | None, given: Path | None) -> bool:
+    return filecmp.cmp(stored, given, shallow=False) if stored and given else stored is given

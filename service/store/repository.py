@@ -19,6 +19,8 @@ from service.version_options import VersionOptions
 
 logger = logging.getLogger("trtserve")
 
+SAMPLES_FILE = "samples.npz"
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
 
@@ -155,7 +157,13 @@ class Repository:
     def source(self, record: VersionRecord, contents: Contents) -> Source:
         files = self.files(record)
         weights = {location: files[name] for location, name in contents.weights.items()}
-        return Source(contents.graph, files[contents.graph], weights, contents.digest, contents.is_engine)
+        return Source(
+            contents.graph, files[contents.graph], weights, contents.digest, contents.is_engine
+        ).with_samples(self.samples(record))
+
+    def samples(self, record: VersionRecord) -> Path | None:
+        path = self._directory(record.name, record.version) / SAMPLES_FILE
+        return path if path.exists() else None
 
     def log_path(self, name: str, number: int) -> Path:
         return self._directory(name, number) / "build.log"

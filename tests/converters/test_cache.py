@@ -38,7 +38,13 @@ def test_the_key_covers_what_changes_the_engine_and_nothing_else(tmp_path, monke
     ]
     assert set(same) == {first}
     changes = {"max_batch_size": 8, "workspace": "1G", "shape": "x=1x3", "dim": "N=2", "values": "s=1"}
-    changes |= {"optimization_level": 5, "tf32": False, "fallback": False, "debug_builder": True}
+    changes |= {
+        "optimization_level": 5,
+        "tf32": False,
+        "fallback": False,
+        "precision": "fp16",
+        "debug_builder": True,
+    }
     assert set(changes) == set(Recipe().key_parts())
     keys = [first, *(with_options(**{name: value}) for name, value in changes.items())]
     keys += [with_target(gpu=replace(GPU, name="Another")), with_target(gpu=replace(GPU, capability=(8, 0)))]

@@ -149,3 +149,9 @@ def test_notes_say_what_limited_a_range_and_what_cannot_be_checked(derive):
     text = "(int64[N] ids) => (float[N,2] y) <int64 k = {1}> { i = Sub(ids, k) [find] y = Gather(table, i) }"
     derive(text, {"table": models.TABLE})
     assert "node 'find' indexes a table with values that cannot be checked" in derive.notes[0]
+
+
+def test_two_sizes_that_the_weights_fix_are_found_and_broadcasting_does_not_mislead(derive):
+    text = "(float[N,F,S] x) => (float[N,2,?] y) { c = Conv<strides = [2]>(x, w) y = Add(c, places) }"
+    signature = derive(text, {"w": np.ones((2, 80, 1), "f"), "places": np.ones(1500, "f")}, max_batch_size=2)
+    assert ranges(signature)[1:] == [(80, 80, 80), (2999, 3000, 3000)]

@@ -67,9 +67,22 @@ def _onnx_runtime(model):
     return run
 
 
+def _spoilt(serialized):
+    """Makes one node's results a tenth too large, as a faulty kernel might."""
+    if not (name := os.environ.get("GPU_SIM_SPOIL_NODE")):
+        return serialized
+    model = onnx.load_model_from_string(serialized)
+    for index, node in enumerate(list(model.graph.node)):
+        if node.name == name:
+            result, node.output[0] = node.output[0], "sound"
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1.1), "fault"))
+            model.graph.node.insert(index + 1, onnx.helper.make_node("Mul", ["sound", "fault"], [result]))
+    return model.SerializeToString()
+
+
 class Computation:
     def __init__(self, record):
-        self._model = record.model
+        self._model = _spoilt(record.model)
         self.inputs = [tensor for tensor in record.tensors if tensor.is_input]
         self.outputs = [tensor for tensor in record.tensors if not tensor.is_input]
         graph = onnx.load_model_from_string(record.model).graph

@@ -1,0 +1,95 @@
+"""trtserve verify"""
+
+import argparse
+from typing import Any
+
+import msgspec
+
+from converters.errors import ConversionError, VerificationError
+from converters.host import HostOptions
+from converters.isolation import Monitor
+from converters.job import Job
+from converters.pipeline import Converter
+from converters.reading import read_local
+from converters.recipe import Recipe
+from converters.report import Verification, describe_verdict
+from service.cli.arguments import (
+    MODEL_HELP,
+    add_build_flags,
+    add_flags,
+    add_json_flag,
+    given,
+    model_path,
+    read_model,
+)
+from service.cli.display import build_monitor, print_json, print_table
+
+_FIGURES = ("relative_l2", "max_abs", "cosine", "new_nans")
+_HEADINGS = ("relative L2", "largest error", "cosine", "new NaNs")
+_LAYERS_AROUND = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits 1 unless the converted model is shown to match the original."
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "--layers", action="store_true", help="compare every tensor, and name the first that diverges"
+    )
+    parser.add_argument(
+        "--against", metavar="MODEL", help="compare with this ONNX model, converted elsewhere"
+    )
+    add_json_flag(parser)
+    add_build_flags(parser, Recipe)
+    add_flags(parser, HostOptions, "host")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recipe = Recipe.parse(given(arguments, Recipe))
+    converter = HostOptions.from_environment(given(arguments, HostOptions)).converter(serving=False)
+    job, layers = converter.job(read_model(arguments), recipe), list[dict[str, Any]]()
+    with build_monitor(show_log=arguments.verbosity is not None) as monitor:
+        if arguments.against:
+            call = (job, read_local(model_path(arguments.against)), arguments.layers)
+            found, layers = converter.isolated("converters.layers:compare_with", call, monitor)
+            verification = found.judged(recipe.allowed_error)
+        else:
+            verification = _verify(converter, job, monitor, explain_any_failure=arguments.layers)
+            if arguments.layers:
+                layers = converter.isolated("converters.layers:compare_layers", (job,), monitor)
+    first = next(
+        (layer for layer in layers if layer["fault"] or layer["relative_l2"] > recipe.allowed_error), None
+    )
+    if arguments.json:
+        extra = {"first_divergence": first, "layers": layers} if arguments.layers else {}
+        print_json({"verification": msgspec.to_builtins(verification), **extra})
+    else:
+        _print(verification, layers, first)
+    return int(not verification.passed)
+
+
+def _verify(converter: Converter, job: Job, monitor: Monitor, *, explain_any_failure: bool) -> Verification:
+    try:
+        with converter.convert(job.source, job.recipe, monitor) as plan:
+            return plan.verification
+    except VerificationError as error:
+        return error.verification
+    except ConversionError as error:
+        if not explain_any_failure:
+            raise
+        return Verification(passed=False, reason=str(error))
+
+
+def _print(verification: Verification, layers: list[dict[str, Any]], first: dict[str, Any] | None) -> None:
+    def figures(entry: dict[str, Any]) -> list[str]:
+        return [f"{entry[key]:.7g}" if key == "cosine" else f"{entry[key]:.3g}" for key in _FIGURES]
+
+    if layers:
+        at = layers.index(first or max(layers, key=lambda layer: layer["relative_l2"]))
+        shown = layers[max(at - _LAYERS_AROUND, 0) : at + _LAYERS_AROUND + 1]
+        rows = ((">" if x is layers[at] else "", x["node"], x["operator"], *figures(x)) for x in shown)
+        print_table(("", "node", "operator", *_HEADINGS), rows)
+        finding = f"first to diverge: {first['node']} ({first['operator']})" if first else "none diverges"
+        print_table(("",), [(f"{len(layers)} tensors compared; {finding}",), ("",)])
+    if outputs := msgspec.to_builtins(verification.outputs):
+        print_table(("output", *_HEADINGS), ((name, *figures(entry)) for name, entry in outputs.items()))
+    print_table(("",), [(describe_verdict(msgspec.to_builtins(verification)),)])
