@@ -17,6 +17,7 @@ from engines.signature import Corner, Range
 Point: TypeAlias = dict[str, int]
 
 _FAILED_NODE = re.compile(r"Name:'(.*?)' Status")
+_MOST_BATCH_BYTES = 2 << 30
 _MOST_GUESSES = 400
 _MOST_ROW_ELEMENTS = 1 << 21
 _TOO_MANY = "default ranges stop where an input's open dimensions multiply to 2 million; widen it with `dim`"
@@ -44,12 +45,13 @@ def find_ranges(
             raise search.given_is_rejected(search.given("opt"), rejection)
         reference.rejection = rejection
         return {name: variable.range for name, variable in layout.variables.items()}, []
+    defaults = {name: variable.range for name, variable in layout.variables.items()}
     ranges = search.widen(start)
     notes = []
-    for name, variable in layout.variables.items():
-        if (variable.range.min, variable.range.max) != (ranges[name].min, ranges[name].max):
+    for name, default in defaults.items():
+        if (default.min, default.max) != (ranges[name].min, ranges[name].max):
             reason = search.limits.get(name, "the model rejects the default")
-            notes.append(f"{name} takes {ranges[name]} in place of {variable.range}: {reason}")
+            notes.append(f"{name} takes {ranges[name]} in place of {default}: {reason}")
     return ranges, notes
 
 
@@ -106,6 +108,7 @@ class _Search:
         if not self._accepts(cheap):
             cheap = start
         many = self._require({**cheap, **{n: s for n, s in self.given("max").items() if n in self._batch}})
+        self._fit_rows_in_memory(high, rows)
         if any(self._accepts({**many, **{name: many[name] * k for name in rows}}) for k in (2, 4)):
             many = self._stretch(many, rows, "max")
         else:
@@ -115,6 +118,18 @@ class _Search:
         if not self._accepts(usual):
             usual = start
         return {name: Range(low[name], usual[name], high[name]) for name in self._variables}
+
+    def _fit_rows_in_memory(self, largest_row: Point, rows: Sequence[str]) -> None:
+        """Each slot pins a whole batch's inputs and outputs, and this search holds several."""
+        if rows and (trial := self._reference.attempt(self._layout.specs_at(largest_row), "opt")):
+            size_bytes = sum(array.nbytes for array in (*trial.inputs.values(), *trial.outputs.values()))
+            most = largest_row[rows[0]] * max(_MOST_BATCH_BYTES // max(size_bytes, 1), 1)
+            for name in rows:
+                if most < (default := self._variables[name].range).max:
+                    self._variables[name].range = Range(default.min, min(default.opt, most), most)
+                    self.limits[name] = (
+                        "one batch's inputs and outputs would pass 2 GiB; for more, give `dim` or `shape`"
+                    )
 
     def _node_reached(self) -> int:
         name = match[1] if (match := _FAILED_NODE.search(self._reference.rejection)) else None

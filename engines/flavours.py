@@ -1,7 +1,7 @@
 """TensorRT 10, TensorRT 11 and TensorRT-RTX behind one face. Their differences live here alone."""
 
 import importlib
-import importlib.metadata
+import importlib.util
 import logging
 import threading
 from collections import deque
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 from engines.errors import BackendError
@@ -56,11 +57,12 @@ class Flavour:
             return _load(self)
 
     def version(self) -> str:
-        """Read without the import where possible: that costs 100 MB, and a host with no GPU never needs it."""
-        try:
-            return importlib.metadata.version(self.module_name)
-        except importlib.metadata.PackageNotFoundError:
-            return str(self.load()[0].__version__)
+        """RTX's is read without the import, which costs 100 MB that a host with no GPU never needs."""
+        if self.is_rtx and (spec := importlib.util.find_spec(self.module_name)) and spec.origin:
+            # From the wheel beside the module that would be imported, not from any other on the path.
+            for wheel in Path(spec.origin).parents[1].glob(f"{self.module_name}_cu*_libs-*.dist-info"):
+                return wheel.stem.partition("-")[2]
+        return str(self.load()[0].__version__)
 
     def create_network(self, builder: Any) -> Any:
         trt, _ = self.load()

@@ -11,11 +11,15 @@ from typing import Any
 import msgspec
 import numpy as np
 import orjson
-import simdjson
 
 from engines.datatypes import Array, DataType
 from service.asgi import Body
 from service.errors import RequestError
+
+try:
+    from simdjson import Parser
+except ImportError:  # It has no wheels from Python 3.14 on, where the standard library's slower reader does.
+    Parser = type(None)
 
 _PIECE_BYTES = 256 << 10
 _PIECE_VALUES = 16 << 10
@@ -40,12 +44,12 @@ def decode_numbers(text: Body, start: int, end: int, datatype: DataType, count: 
     if count == 0 and not text[start:end].strip(b"[], \t\r\n"):
         return np.empty(0, datatype.dtype)
     if end - start <= _PIECE_BYTES and text.find(b"[", start + 1, end) < 0:
-        whole = _parse(simdjson.Parser(), text[start:end], datatype, name)
+        whole = _parse(Parser(), text[start:end], datatype, name)
         if whole.size != count:
             raise miscounted(name, str(whole.size), count)
         return whole.astype(datatype.dtype, copy=False)
     values, filled = np.empty(count, datatype.dtype), 0
-    parser = simdjson.Parser()
+    parser = Parser()
     for piece in _pieces(text, start + 1, end - 1, name):
         part = _parse(parser, piece, datatype, name)
         if not part.size and len(piece) < end - start:
@@ -126,7 +130,7 @@ def _pieces(text: Body, start: int, end: int, name: str) -> Iterator[bytes]:
 
 def _parse(parser: Any, piece: bytes, datatype: DataType, name: str) -> Array:
     code, wide = _WIDE["uint64" if datatype.name == "UINT64" else datatype.kind]
-    if datatype.kind != "bool":
+    if parser is not None and datatype.kind != "bool":
         try:
             part = np.frombuffer(parser.parse(piece).as_buffer(of_type=code), wide)
         except (ValueError, TypeError, RuntimeError, OverflowError):

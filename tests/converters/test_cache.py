@@ -112,3 +112,7 @@ def test_a_data_directory_from_a_later_release_is_refused(relu, data_dir):
     (data_dir / "format.json").write_text('{"version": 2}')
     with pytest.raises(trtserve.TrtserveError, match=r"has format 2.*upgrade trtserve"):
         trtserve.convert(relu, data_dir=data_dir)
+
+
+def test_the_version_in_the_key_is_that_of_the_library_that_builds():
+    assert TENSORRT_RTX.version() == TENSORRT_RTX.load()[0].__version__

@@ -155,3 +155,9 @@ def test_two_sizes_that_the_weights_fix_are_found_and_broadcasting_does_not_misl
     text = "(float[N,F,S] x) => (float[N,2,?] y) { c = Conv<strides = [2]>(x, w) y = Add(c, places) }"
     signature = derive(text, {"w": np.ones((2, 80, 1), "f"), "places": np.ones(1500, "f")}, max_batch_size=2)
     assert ranges(signature)[1:] == [(80, 80, 80), (2999, 3000, 3000)]
+
+
+def test_a_batch_stops_where_its_buffers_would_be_gigabytes(derive, monkeypatch):
+    monkeypatch.setattr("converters.ranges._MOST_BATCH_BYTES", 5 * 24)
+    assert (derive(models.RELU).max_batch_size, "would pass 2 GiB" in derive.notes[0]) == (5, True)
+    assert derive(models.RELU, dim="N=1:8:64").max_batch_size == 64

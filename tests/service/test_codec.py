@@ -50,3 +50,12 @@ def test_a_mangled_request_is_refused_or_read_as_json_reads_it(at, removed, inse
     expected = np.hstack([np.ravel(row) for row in json.loads(text)["inputs"][0]["data"]])
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(inputs["data"].ravel(), expected.astype(np.float32))
+
+
+def test_numbers_read_the_same_without_the_fast_reader(monkeypatch):
+    monkeypatch.setattr(json_tensors, "Parser", type(None))
+    array = np.float32([[1.5, 2], [3, -4e-7]])
+    text = request_for(array, array.tolist())
+    np.testing.assert_array_equal(
+        Codec("m", 1, signature_for(array)).decode(text, len(text))[1]["data"], array
+    )
