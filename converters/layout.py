@@ -167,8 +167,9 @@ def _add_values(layout: Layout, model: ModelProto, recipe: Recipe) -> None:
     for entry in layout.inputs:
         if entry.name in chosen:
             entry.values = [f"{entry.name}, value {index}" for index in range(chosen[entry.name])]
+            least = int("STFT" in deciders.get(entry.name, ()))  # A step of 0 crashes ONNX Runtime.
             for name in entry.values:
-                layout.variables[name] = Variable("value", Range(0, min(8, largest), largest))
+                layout.variables[name] = Variable("value", Range(least, min(8, largest), largest))
 
 
 def _apply_given(layout: Layout, recipe: Recipe) -> None:
@@ -218,7 +219,7 @@ def _centre_on(samples: Samples, layout: Layout) -> None:
             if (
                 (variable := layout.variables.get(str(axis)))
                 and not variable.given
-                and variable.role != "batch"
+                and (variable.role != "batch" or samples.is_stacked(entry.name))
             ):
                 variable.range = Range(min(variable.range.min, size), size, max(variable.range.max, size))
 

@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +14,9 @@ from onnx import AttributeProto, ModelProto, ValueInfoProto, defs, helper, numpy
 
 from converters.errors import OptionError
 from converters.graphs import declared_shape
+from converters.layout import read_layout
+from converters.recipe import Recipe
+from converters.subject import Subject
 from engines.datatypes import BY_NAME, Array, DataType
 
 REPEATS_KEY = "trtserve.repeats"
@@ -42,6 +47,12 @@ def operator_model(
 ) -> ModelProto:
     """An optimizer can merge no two repeats: each has its own inputs and weights, and its own outputs."""
     schema = _find_schema(operator)
+    if any(
+        operand.datatype and operand.datatype.kind == "bytes"
+        for operand in operands
+        if operand.kind != "input"
+    ):
+        raise OptionError("a weight cannot be BYTES; give it as an --input")
     placed, values = _place(schema, operands), _read_attributes(schema, attributes)
     first = next((operand for operand in operands if operand.kind == "input"), None)
     if first is None:
@@ -52,6 +63,7 @@ def operator_model(
             "the weights would pass the 2 GB that one ONNX file holds; lower --iters or their size"
         )
     once = _inferred(schema, _assemble(schema, placed, values, 1, None))
+    _require_runnable(schema, once)
     given, result = next(v for v in once.graph.input if v.name == first.name), once.graph.output[0]
     if chain and _form(result) != _form(given):
         raise OptionError(
@@ -111,6 +123,7 @@ def _read_attributes(schema: defs.OpSchema, given: Mapping[str, str]) -> dict[st
         try:
             items = [read({"true": "1", "false": "0"}.get(item.lower(), item)) for item in items]
             values[name] = items if kind.endswith("S") and items else items[0]
+            helper.make_attribute(name, values[name])
         except (ValueError, IndexError):
             raise OptionError(
                 f"the attribute {name} takes {kind.lower()}, not {text!r}; a list is 1,2,3"
@@ -173,7 +186,7 @@ def _fill(operand: Operand, datatype: DataType, random: np.random.Generator) -> 
     if operand.kind == "constant":
         return np.reshape(operand.values, shape)
     if datatype.kind != "float":
-        return random.integers(0, 2, shape)
+        return np.ones(shape, int)  # Valid as a divisor, a count and nearly any index.
     if len(shape) < 2:  # Scales and variances must be positive.
         return np.asarray(random.uniform(0.5, 1.5, shape))
     fan_in = shape[0] if len(shape) == 2 else math.prod(shape[1:])  # So that a long chain stays finite.
@@ -187,6 +200,16 @@ def _inferred(schema: defs.OpSchema, model: ModelProto) -> ModelProto:
         reason = " ".join(str(error).rpartition("Error]")[2].split())
         raise OptionError(f"{schema.name} does not take these operands: {reason}") from None
     return typed
+
+
+def _require_runnable(schema: defs.OpSchema, model: ModelProto) -> None:
+    """Shape inference lets much through. What ONNX Runtime cannot load at all is left for TensorRT to judge."""
+    with tempfile.TemporaryDirectory() as name, Subject(model, Path(name)) as subject:
+        layout = read_layout(model, Recipe.parse({}), None)
+        specs = layout.specs({key: variable.range for key, variable in layout.variables.items()})
+        is_fixed = all(variable.role == "batch" for variable in layout.variables.values())
+        if subject.reference.can_run and is_fixed and not subject.reference.settle_style(specs):
+            raise OptionError(f"{schema.name} does not take these operands: {subject.reference.rejection}")
 
 
 def _form(value: ValueInfoProto) -> str:

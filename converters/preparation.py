@@ -36,7 +36,7 @@ BATCH_REPAIR = "made a batch-1 export batchable"
 _ONE_ROW = "it is served one row at a time, since its batch could not be opened"
 _COSTS_NODES = "TensorRT would then refuse more of it"
 _OPSET_REPAIR = f"upgraded the opset to {TARGET_OPSET}"
-_CALIBRATION_BATCHES = 64
+_CALIBRATION_BATCHES = 4096
 _TOLERANCE = 1e-4
 _REPAIRS: dict[str, Callable[[Subject, Collection[str], Tensors], ModelProto | None]] = {
     "folded INT32 biases to float": fold_biases,
@@ -118,6 +118,8 @@ def _plan_lowering(job: Job, prepared: Prepared) -> None:
             f"{precision} cannot be checked against the original: {reason}. Use fp32, or give `samples`"
         )
     inputs = samples.batches(prepared.signature, _CALIBRATION_BATCHES) if samples else []
+    if samples and (count := samples.count(prepared.signature)) > len(inputs):
+        prepared.notes.append(f"ranges were measured on {len(inputs)} of the samples' {count} batches")
     if precision != "int8":
         inputs += [trial.inputs for trial in trials]
     if precision == "fp16" and samples is None:

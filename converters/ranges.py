@@ -147,7 +147,11 @@ class _Search:
             if variable.role == "length":  # The smallest often pass only by broadcasting.
                 sizes.sort(key=lambda size: size <= 2)
             limit = variable.range.max if variable.role == "batch" else math.inf
-            return [dict.fromkeys(group, size) for size in dict.fromkeys(sizes) if size <= limit]
+            return [
+                dict.fromkeys(group, size)
+                for size in dict.fromkeys(sizes)
+                if variable.range.min * (variable.role == "value") <= size <= limit
+            ]
 
         alone = itertools.chain.from_iterable(itertools.zip_longest(*map(changes, roles + singles)))
         yield from ({**default, **change} for change in alone if change)

@@ -6,6 +6,7 @@ computed from the inputs must keep exactly one axis that grows with the batch, a
 
 from collections.abc import Sequence
 
+from msgspec import structs
 from onnx import NodeProto, TensorProto
 
 from converters.graphs import (
@@ -26,6 +27,8 @@ _DEFAULT_AXIS = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Gather", "GatherElements", "ScatterElements"), 0),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax", "TopK", "LpNormalization"), -1),
 }
+_PICKS_ROWS = frozenset({"GatherND", "ScatterND", "Slice"})
+"""Where the data gives their indexes, these can reach any row."""
 _FROM_AXIS_ON = frozenset({"LayerNormalization", "RMSNormalization"})
 
 
@@ -36,6 +39,11 @@ def mixing_reason(subject: Subject, specs: Sequence[InputSpec]) -> str | None:
             return f"node {node.name!r} ({node.op_type}) gives a result whose size depends on the data"
     data, fixed = data_tensors(model.graph), constants(model.graph)
     fewer = min(max(rows.min, 2), rows.max - 1)
+    # Nothing can be told from an empty tensor.
+    specs = [
+        structs.replace(s, dims=tuple(structs.replace(d, min=d.min or min(d.max, 1)) for d in s.dims))
+        for s in specs
+    ]
     feeds = [subject.reference.generate(specs, "min", count) for count in (fewer, fewer + 1)]
     small, large = subject.shapes(data, feeds)
     if small is None or large is None:
@@ -54,6 +62,9 @@ def mixing_reason(subject: Subject, specs: Sequence[InputSpec]) -> str | None:
             # Gathering with constant indexes only rearranges, which trials always show.
             rearranges = "Gather" in node.op_type and node.input[1] not in data
             mixes = mixes or (not rearranges and axes[0] in worked_along)
+            indexes = node.input[1:] if node.op_type == "Slice" else node.input[1:2]
+            if node.op_type in _PICKS_ROWS and not data.isdisjoint(indexes):
+                mixes = mixes or axes[0] >= attribute(node, "batch_dims", 0)
         # Shapes inside a body cannot be read, so there the rows are taken to be on the first axis.
         for graph in subgraphs(node):
             known = fixed | constants(graph)

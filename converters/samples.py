@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -57,39 +56,51 @@ class Samples:
         places[0] += seed * shape[0]
         return source[np.ix_(*(place % size for place, size in zip(places, source.shape, strict=True)))]
 
-    def batches(self, signature: Signature, most: int) -> list[Tensors]:
-        """As requests of the usual size, at most `most` of them, spread over the whole file."""
-        pieces = {spec.name: self._pieces(spec, signature) for spec in signature.inputs}
-        count = max(map(len, pieces.values()), default=0)
-        rows = {
-            name: len(self._arrays[name]) for name in pieces if len(pieces[name]) > 1 or signature.batching
-        }
-        if any(len(found) not in (1, count) for found in pieces.values()) or (
-            signature.batching and len(set(rows.values())) > 1
-        ):
+    def is_stacked(self, name: str) -> bool:
+        return name in self._stacked
+
+    def count(self, signature: Signature) -> int:
+        """How many requests the file makes."""
+        counts = {spec.name: self._layout(spec, signature)[0] for spec in signature.inputs}
+        rows = {name: len(self._arrays[name]) for name in counts if counts[name] > 1 or signature.batching}
+        if len(set(counts.values()) - {1}) > 1 or (signature.batching and len(set(rows.values())) > 1):
             raise ConversionError(
                 f"samples: the arrays differ in their number of rows, {rows}; make them equal"
             )
+        return max(counts.values(), default=0)
+
+    def batches(self, signature: Signature, most: int) -> list[Tensors]:
+        """As requests of the usual size, at most `most` of them, spread over the whole file."""
+        count = self.count(signature)
+        chosen = np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
         batches = [
-            {name: found[index % len(found)] for name, found in pieces.items()} for index in range(count)
+            {spec.name: self._piece(spec, signature, index) for spec in signature.inputs} for index in chosen
         ]
         try:
             for batch in batches:
                 signature.check(batch)
         except InputError as error:
             raise SamplesError(f"samples: {error}") from None
-        return [batches[index] for index in np.linspace(0, count - 1, min(count, most)).astype(int)]
+        return batches
 
-    def _pieces(self, spec: InputSpec, signature: Signature) -> Sequence[Array]:
+    def _layout(self, spec: InputSpec, signature: Signature) -> tuple[int, int]:
+        """How many pieces an array makes, and the rows in each. 0 rows means that it is used whole."""
         array = self._arrays[spec.name]
         if spec.name in self._stacked:
-            return [np.asarray(row, array.dtype) for row in array]
+            return len(array), 1
         if not spec.dims or (spec.dims[0].min != spec.dims[0].max != signature.max_batch_size):
-            return [array]
-        step, fewest = max(spec.dims[0].opt, 1), spec.dims[0].min
-        return [
-            array[at : at + step] for at in range(0, max(len(array) - fewest + 1, 1), step) if at < len(array)
-        ]
+            return 1, 0
+        fewest = max(spec.dims[0].min, 1)
+        step = (
+            fewest if self._stacked else max(spec.dims[0].opt, 1)
+        )  # Each row goes with its own stacked value.
+        return max(len(array) - fewest, 0) // step + 1, step
+
+    def _piece(self, spec: InputSpec, signature: Signature, index: int) -> Array:
+        array, (count, step) = self._arrays[spec.name], self._layout(spec, signature)
+        if spec.name in self._stacked:
+            return np.asarray(array[index % count], array.dtype)
+        return array[index % count * step :][:step] if step else array
 
 
 def _read(path: Path) -> Tensors:
@@ -105,7 +116,7 @@ def _read(path: Path) -> Tensors:
                 name = entry.removesuffix(".npy")
                 try:
                     arrays[name] = np.lib.format.read_array(archive.open(entry), allow_pickle=False)
-                except (ValueError, MemoryError, OverflowError) as error:
+                except Exception as error:  # Its header is parsed as Python, which can fail in many ways.
                     raise ConversionError(
                         f"samples: array {name!r} cannot be read ({error}). Pickled objects are never read, so "
                         f"pad rows to one length, and {_HOW}"
@@ -127,6 +138,8 @@ def _convert(name: str, array: Array, datatype: DataType) -> Array:
     with np.errstate(all="ignore"):
         converted = array.astype(datatype.dtype, copy=False)
     kept = np.isfinite(converted) == np.isfinite(array) if datatype.kind == "float" else converted == array
+    if not np.isfinite(array).any():
+        raise ConversionError(f"samples: array {name!r} holds no finite value; give real inputs")
     if not kept.all():
         raise ConversionError(
             f"samples: array {name!r} holds {array[~kept].flat[0]}, which {datatype.name} cannot"

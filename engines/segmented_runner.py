@@ -48,5 +48,6 @@ def _check_cut(signature: Signature, given: Tensors) -> None:
     except InputError as error:
         raise InputError(
             "these inputs give an inner tensor a size that its engine was not built for, since it lies outside "
-            f"what the smallest, usual and largest inputs give; build for this shape with `shape` ({error})"
+            f"what the smallest, usual and largest inputs give; build for this shape with `shape`: "
+            f"{str(error).partition(';')[0]}"
         ) from None

@@ -128,7 +128,7 @@ class Signature(Struct, frozen=True, dict=True):
                 raise InputError(_outside(spec, shape, f"it needs {len(spec.dims)} dimensions"))
             for axis, (size, dim) in enumerate(zip(shape, spec.dims, strict=True)):
                 if not dim.min <= size <= dim.max:
-                    raise InputError(_outside(spec, shape, _advice(axis, size, dim)))
+                    raise InputError(_outside(spec, shape, _advice(axis, size, dim, self.batching)))
                 if dim.name is not None:
                     other_size, other = named.setdefault(dim.name, (size, spec.name))
                     if other_size != size:
@@ -167,10 +167,11 @@ def _outside(spec: InputSpec, shape: Shape, advice: str) -> str:
     )
 
 
-def _advice(axis: int, size: int, dim: Range) -> str:
+def _advice(axis: int, size: int, dim: Range, may_split: bool) -> str:
     if dim.min == dim.max:
         return f"dimension {axis} must be {dim.min}"
     allowed = f"must be from {dim.min} to {dim.max}"
     if axis == 0 and size > dim.max:
-        return f"the batch size {allowed}. Split the request, or build with a larger max_batch_size"
+        fix = "Split the request, or build" if may_split else "Build"
+        return f"the batch size {allowed}. {fix} with a larger max_batch_size"
     return f"dimension {axis} {allowed}. Build with the option `dim` or `shape` for another range"

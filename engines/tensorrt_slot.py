@@ -34,8 +34,10 @@ class Slot:
         """All contexts share the engine's activation memory, so slots compute in turn, by the event `turn`."""
         self._engine, self._device, self._turn = engine, device, turn
         self._shape_inputs = [spec.name for spec in signature.inputs if spec.values is not None]
-        # The host reads a shape input's values at enqueue, which a replay would skip.
-        self._most_graphs = 0 if self._shape_inputs else most_graphs
+        # The host reads and writes its own tensors at enqueue, which a replay would skip.
+        self._most_graphs = (
+            0 if any(engine.is_on_host(spec.name) for spec in signature.tensors) else most_graphs
+        )
         self._graphs: dict[Hashable, tuple[Graph, BoundContext]] = {}
         self._runs = Counter[Hashable]()
         self._key: Hashable = None

@@ -1,17 +1,27 @@
 """uvicorn's HTTP connection, with fewer sends. One send costs more than a small model's run."""
 
 import asyncio
+import re
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _HELD_BYTES = 32 << 10
+_HEAD_BYTES = 8 << 10
+_OFFER = re.compile(rb"(?i)\r\nupgrade: *h2c *(?=\r\n|\Z)")
 
 
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         self._corked = _Corked(transport)
         super().connection_made(self._corked)  # type: ignore[arg-type]
+
+    def data_received(self, data: bytes) -> None:
+        # The parser would drop the body of a request that offers HTTP/2, as `curl --http2` does.
+        if data.find(b"h2c", 0, _HEAD_BYTES) >= 0 and (self.cycle is None or not self.cycle.more_body):
+            head, gap, body = data.partition(b"\r\n\r\n")
+            data = _OFFER.sub(b"", head) + gap + body
+        super().data_received(data)
 
     def on_response_complete(self) -> None:
         # With other requests in hand, all their responses go out together, and wake a proxy or client once.

@@ -7,12 +7,14 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from converters.graphs import (
     READS_ONLY_SHAPE,
+    attribute,
     consumers,
     copy_of,
     data_tensors,
     name_nodes,
     prune,
     replace_nodes,
+    small_value,
 )
 from converters.precision.weights import Weights
 from engines.datatypes import BY_NAME, DataType
@@ -20,36 +22,28 @@ from engines.datatypes import BY_NAME, DataType
 KNOWN_SENSITIVE = "its operator is known to be sensitive"
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
+_REARRANGES = {
+    "Expand",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+}
 _LOWERABLE = frozenset(
     _PRODUCTS
+    | _REARRANGES
     | {"Abs", "Add", "Clip", "Div", "Max", "Mean", "Min", "Mul", "Neg", "Sub", "Sum", "Where"}
-    | {
-        "Elu",
-        "Erf",
-        "Gelu",
-        "HardSigmoid",
-        "HardSwish",
-        "LeakyRelu",
-        "PRelu",
-        "Relu",
-        "Selu",
-        "Sigmoid",
-        "Tanh",
-    }
+    | {"Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Selu"}
+    | {"Sigmoid", "Tanh"}
     | {"AveragePool", "BatchNormalization", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize"}
-    | {
-        "Concat",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "Pad",
-    }
-    | {"Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+    | {"Concat", "DepthToSpace", "Gather", "GatherElements", "GatherND", "Pad", "SpaceToDepth", "Split"}
 )
+_NEEDS_NONZERO = frozenset({"Div", "Log", "Reciprocal", "Sqrt"})
+_CARRIES_MASKS = _REARRANGES | {"Add", "Cast", "Concat", "Mul", "Neg", "Sub", "Trilu", "Where"}
 _SENSITIVE = ("Cum", "Exp", "Log", "Pow", "Reciprocal", "Reduce", "Soft", "Sqrt")
 # Real inputs go further than the ones that were measured, so a quarter of FP16's range is all that is used.
 _ACTIVATION_PEAKS = {"FP16": (1e-3, 65504 / 4), "BF16": (0.0, 3.38e38)}
@@ -78,6 +72,7 @@ class Half:
             for n in graph.node
             if n.output[0] in data and self._is_float(n.output[0]) and n.op_type != "Cast"
         ]
+        guards, masks = self._guards(producer, data), self._masks()
         for node in nodes:
             before = [producer.get(name) for name in node.input if name in data]
             if any(other and other.op_type == "DequantizeLinear" for other in map(producer.get, node.input)):
@@ -88,6 +83,12 @@ class Half:
                 kept[node.name] = "its operator is not one that is lowered"
             elif reason := self._range_reason(node):
                 kept[node.name] = reason
+            elif node.name in guards:
+                kept[node.name] = (
+                    "it divides by data, or guards such a divisor, where a small value must not become 0"
+                )
+            elif not masks.isdisjoint(node.input):
+                kept[node.name] = f"it carries a mask value that would overflow {self._type.name}"
             elif (
                 node.op_type not in _PRODUCTS
                 and users[node.output[0]]
@@ -136,6 +137,36 @@ class Half:
         replace_nodes(model.graph, nodes)
         name_nodes(model.graph)
         return prune(model)
+
+    def _guards(self, producer: Mapping[str, NodeProto], data: set[str]) -> set[str]:
+        """From each divisor back to its epsilon. No measured input need have come near it."""
+        found = set[str]()
+        for node in self._model.graph.node if self._type.name == "FP16" else ():
+            name = node.input[node.op_type == "Div"] if node.op_type in _NEEDS_NONZERO else ""
+            if name in data:
+                found.add(node.name)
+                while (source := producer.get(name)) and source.op_type in _REARRANGES | {
+                    "Add",
+                    "Clip",
+                    "Max",
+                }:
+                    found.add(source.name)
+                    name = source.input[0] if source.op_type in _REARRANGES else ""
+        return found
+
+    def _masks(self) -> set[str]:
+        """The tensors that a huge constant can reach. Unpadded inputs multiply it by 0, and hide it."""
+        tensors, most = self._weights.tensors, _WEIGHT_PEAKS[self._type.name][1]
+        values = {name: small_value(tensor) for name, tensor in tensors.items() if self._is_float(name)}
+        found = {
+            name for name, a in values.items() if a is not None and (np.abs(a[np.isfinite(a)]) > most).any()
+        }
+        for node in self._model.graph.node:
+            filled = small_value(attribute(node, "value")) if node.op_type == "ConstantOfShape" else None
+            is_huge = filled is not None and filled.dtype == np.float32 and most < abs(filled.item()) < np.inf
+            if is_huge or (node.op_type in _CARRIES_MASKS and not found.isdisjoint(node.input)):
+                found.update(node.output)
+        return found
 
     def _is_float(self, name: str) -> bool:
         return self._types.get(name) == TensorProto.FLOAT

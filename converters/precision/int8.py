@@ -11,6 +11,7 @@ from converters.graphs import all_nodes, attribute, copy_of, data_tensors, name_
 from converters.precision.weights import Weights
 from engines.datatypes import Array
 
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SMALLEST_TABLE = 1 << 16
 
 
@@ -33,6 +34,13 @@ class Int8:
                 if len(node.input) > 1
                 else None
             )
+            if (
+                weight is None
+                and node.op_type in _LAYERS
+                and node.input[0] in data
+                and node.input[1] not in data
+            ):
+                kept[node.name] = "its weights are computed in the graph; export it with constant folding"
             if weight is None or weight.data_type != TensorProto.FLOAT or node.output[0] not in data:
                 continue
             if node.op_type == "Gather":

@@ -15,7 +15,7 @@ from converters.precision.int8 import Int8
 from converters.precision.weights import Weights
 from converters.reference import Trial
 from converters.subject import Subject
-from converters.verify import measure
+from converters.verify import Measured, measure
 from engines.datatypes import Tensors
 from engines.plan import LeftOut
 
@@ -104,10 +104,12 @@ class Lowering:
             )
 
     def tune(self, trials: Sequence[Trial], tolerance: float, progress: Callable[[float], None]) -> None:
-        """The first trial ranks the layers, and all of them judge the result."""
+        """The first trial and the worst rank the layers, and all of them judge the result."""
         goal, names = _MARGIN * tolerance, list(self.lowered)
-        if not names or (error := self._error(names, trials)) <= goal:
+        measured = self._measure(names, trials) if names else None
+        if measured is None or (error := _worst(measured)) <= goal:
             return
+        ranking = [trials[0], *(trial for trial in trials[1:] if trial.inputs is measured.worst_inputs)]
         logger.info(
             "with every layer in %s the error is %.3g, so the most sensitive are kept", self.precision, error
         )
@@ -116,7 +118,7 @@ class Lowering:
         ]
         alone: list[float] = []
         for group in groups:
-            alone.append(self._error(group, trials[:1]))
+            alone.append(_worst(self._measure(group, ranking)))
             progress(0.7 * len(alone) / len(groups))
         # Errors add up in squares, so those go first that cost the most for what they save.
         order = sorted(
@@ -124,7 +126,7 @@ class Lowering:
         )
 
         def holds(count: int) -> bool:
-            return self._error([name for g in order[count:] for name in groups[g]], trials) <= goal
+            return _worst(self._measure([name for g in order[count:] for name in groups[g]], trials)) <= goal
 
         count = bisect_left(range(len(groups)), True, 1, key=holds)
         if count == len(groups) == 1 and error <= tolerance:
@@ -135,12 +137,15 @@ class Lowering:
                 f"it is among the most sensitive: lowered alone, it gives an error of {alone[g]:.2g}",
             )
 
-    def _error(self, names: Collection[str], trials: Sequence[Trial]) -> float:
+    def _measure(self, names: Collection[str], trials: Sequence[Trial]) -> Measured:
         model = self._method.rewrite(self._subject.model, set(names), emulate=True)
         with Subject(model, self._subject.directory) as candidate:
             if candidate.runner is None:
                 raise ConversionError(
                     f"the model cannot be checked in {self.precision}: {candidate.reference.rejection}"
                 )
-            errors = measure(candidate.runner, trials).errors.values()
-        return max(math.inf if error.fault else error.relative_l2 for error in errors)
+            return measure(candidate.runner, trials)
+
+
+def _worst(measured: Measured) -> float:
+    return max(math.inf if error.fault else error.relative_l2 for error in measured.errors.values())

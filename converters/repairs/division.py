@@ -1,7 +1,7 @@
 """Keeps an integer division from killing the process.
 
 The smallest integer divided by -1 overflows, and on a CPU that is a signal, not an error. Dividing it by 1
-gives the answer that wrapping would.
+gives the answer that wrapping would. STFT divides by its step unchecked, so a Div, which refuses 0, sees it first.
 """
 
 from collections.abc import Mapping
@@ -33,6 +33,13 @@ def guard_division(model: ModelProto, types: Mapping[str, int]) -> ModelProto:
                     helper.make_node("Where", [both, one, node.input[1]], [safe]),
                 ]
                 node.input[1] = safe
+        elif node.op_type == "STFT" and node.input[1] not in fixed:
+            step, square, safe = node.input[1], f"{node.output[0]}::square", f"{node.output[0]}::step"
+            nodes += [
+                helper.make_node("Mul", [step, step], [square]),
+                helper.make_node("Div", [square, step], [safe]),
+            ]
+            node.input[1] = safe
         nodes.append(node)
     replace_nodes(graph, nodes)
     return model

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
 from converters.graphs import (
@@ -26,6 +27,7 @@ from engines.loading import filler
 from engines.signature import CORNERS, Corner, Range, Signature
 
 _MOST_VALUES = 64
+_SWEEP_STEPS = 66
 
 
 class Extents:
@@ -51,6 +53,8 @@ class Extents:
         self._values: dict[str, tuple[Range, ...] | None] = {}
 
     def dims(self, name: str) -> tuple[Range, ...] | None:
+        if name in self._erratic:
+            return None
         shapes = self.inferred(name)
         if None in shapes and name not in self._loose:
             shapes = [seen and seen.get(name) for seen in self._observed]  # type: ignore[misc]
@@ -68,7 +72,9 @@ class Extents:
             if is_short and self._subject.reference.can_run:
                 with self._subject.tapped([name]) as tapped:
                     runs = self._at_corners(lambda feeds: [_flat(tapped.run(inputs)) for inputs in feeds])
-                self._values[name] = _ranges([run and run[name] for run in runs])  # type: ignore[misc]
+                    sweep = [run[name] for inputs in self._sweep if (run := _flat(tapped.run(inputs)))]
+                if _is_steady(sweep):
+                    self._values[name] = _ranges([run and run[name] for run in runs])  # type: ignore[misc]
         return self._values[name]
 
     @cached_property
@@ -80,6 +86,40 @@ class Extents:
         written = (name for node in self._subject.model.graph.node for name in node.output if name)
         unknown = [name for name in written if name not in self._loose and None in self.inferred(name)]
         return self._at_corners(lambda feeds: self._subject.shapes(unknown, feeds))
+
+    @cached_property
+    def _sweep(self) -> list[Tensors]:
+        """The fewest rows at each of the smallest sizes in turn, which is cheap and spans the usual strides."""
+        first = int(self._signature.batching or any(len(spec.dims) > 1 for spec in self._signature.inputs))
+        feeds, seen = [], set()
+        for step in range(_SWEEP_STEPS):
+            specs = [
+                structs.replace(
+                    spec,
+                    dims=tuple(
+                        Range.fixed(min(d.min + step * (axis >= first), d.max))
+                        for axis, d in enumerate(spec.dims)
+                    ),
+                )
+                for spec in self._signature.inputs
+            ]
+            if (key := tuple(spec.shape for spec in specs)) not in seen:
+                seen.add(key)
+                feeds.append(specs)
+        return (
+            [self._subject.reference.generate(specs, "min", None) for specs in feeds]
+            if len(feeds) > 2
+            else []
+        )
+
+    @cached_property
+    def _erratic(self) -> set[str]:
+        """Tensors that shrink and grow by turns, as padding to a multiple does. Three corners do not bound them."""
+        written = [
+            n for node in self._subject.model.graph.node for n in node.output if n and n not in self._loose
+        ]
+        runs = [run for run in self._subject.shapes(written, self._sweep) if run] if self._sweep else []
+        return {name for name in (runs[0] if runs else ()) if not _is_steady([run[name] for run in runs])}
 
     def _at_corners(
         self, observe: Callable[[Sequence[Tensors]], list[dict[str, Shape] | None]]
@@ -148,6 +188,12 @@ def _most_results(node: NodeProto, known: dict[str, Shape], model: ModelProto) -
         return None
     axis = attribute(node, "axis")
     return math.prod(shape) if axis is None else int(shape[axis])
+
+
+def _is_steady(sweep: Sequence[Shape]) -> bool:
+    return all(
+        list(sizes) in (sorted(sizes), sorted(sizes, reverse=True)) for sizes in zip(*sweep, strict=False)
+    )
 
 
 def _flat(outputs: Tensors | None) -> dict[str, Shape] | None:

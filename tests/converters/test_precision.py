@@ -82,11 +82,29 @@ def test_nodes_that_would_overflow_fp16_are_kept_and_named(convert, samples):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_a_mask_of_the_largest_float_stays_finite(convert, precision):
+def test_a_mask_of_the_largest_float_stays_finite_though_no_sample_is_padded(convert, samples, precision):
     text = """(float[N,4] x, float[N,4] mask) => (float[N,4] y) <float least = {-3.4028235e38}, float one = {1}> {
         off = Sub(one, mask) [penalty] p = Mul(off, least) r = Relu(x) s = Add(r, p) y = Softmax(s)
     }"""
-    assert "would overflow" in kept(convert(text, precision=precision))["penalty"]
+    plan = convert(text, precision=precision, samples=samples(x=normal(4, 4), mask=np.ones((4, 4))))
+    assert "would overflow" in kept(plan)["penalty"]
+    with trtserve.load(plan) as model:
+        assert model.run({"x": [[1, 2, 3, 4]], "mask": [[0, 0, 0, 0]]})["y"].tolist() == [[0.25] * 4]
+
+
+def test_an_epsilon_still_guards_its_division(convert):
+    text = """(float[N,4] x) => (float[N,4] y) <int64[1] axes = {1}, float eps = {1e-12}> {
+        r = Relu(x) n = ReduceL2(r, axes) c = Clip(n, eps) s = Shape(x) e = Expand(c, s) y = Div(r, e)
+    }"""
+    with trtserve.load(convert(text, precision="fp16")) as model:
+        assert model.run({"x": [[0, 0, 0, 0]]})["y"].tolist() == [[0] * 4]
+
+
+def test_ranges_are_measured_on_every_row_of_the_samples(convert, samples):
+    x = normal(2000, 4)
+    x[1017] = 1e6
+    text = "(float[N,4] x) => (float[N,4] y) { [wide] t = Tanh(x) y = Neg(t) }"
+    assert list(kept(convert(text, precision="fp16", samples=samples(x=x)))) == ["wide"]
 
 
 def test_the_most_sensitive_layer_is_kept_until_the_tolerance_holds(convert, samples):

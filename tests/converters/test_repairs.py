@@ -94,3 +94,11 @@ def test_the_one_division_that_overflows_does_not_kill_the_process(convert):
     with trtserve.load(plan) as model:
         outputs = model.run({"a": [-(2**63), 7, 7], "b": [-1, -1, 2]})
     assert (outputs["q"].tolist(), outputs["r"].tolist()) == ([-(2**63), -7, 3], [0, 0, 1])
+
+
+def test_an_stft_step_of_zero_is_an_error_and_not_a_crash(convert):
+    text = "(float[1,64,1] x, int64 step) => (float[1,?,9,2] y) <int64 n = {16}> { y = STFT(x, step, , n) }"
+    with trtserve.load(convert(text)) as model:
+        assert model.run({"x": np.ones((1, 64, 1), "f"), "step": 16})["y"].shape == (1, 4, 9, 2)
+        with pytest.raises(trtserve.InputError):
+            model.run({"x": np.ones((1, 64, 1), "f"), "step": 0})

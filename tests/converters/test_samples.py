@@ -93,3 +93,19 @@ def test_samples_verify_a_model_that_rejects_generated_inputs(convert, tmp_path)
     np.savez(tmp_path / "s.npz", x=np.random.default_rng(0).random((6, 2)), i=np.full((6, 1), 1001))
     plan = convert(text, samples=tmp_path / "s.npz")
     assert (plan.verification.passed, plan.engine.batching) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "arrays", "shape"),
+    [
+        ("(float[T] x) => (float[T] y) { y = Softmax(x) }", {"x": np.eye(2, 900)}, [900]),
+        (
+            "(float[N,3] x, float k) => (float[N,3] y) { y = Mul(x, k) }",
+            {"x": np.eye(20, 3), "k": np.ones(20)},
+            [1, 3],
+        ),
+    ],
+)
+def test_whole_inputs_may_be_stacked(convert, tmp_path, text, arrays, shape):
+    np.savez(tmp_path / "s.npz", **arrays)
+    assert convert(text, samples=tmp_path / "s.npz").verification.shapes[0]["x"] == shape

@@ -113,6 +113,10 @@ def test_a_range_that_cannot_work_is_named(derive, tmp_path, options, message):
         ),
         ("f = Gather(x, zero) b = Greater(f, huge) n = Neg(x) y = Where(b, n, x)", "works across the rows"),
         ("f = Reshape(x, flat) s = Shape(x) c = CumSum(f, zero) y = Reshape(c, s)", "works across the rows"),
+        (
+            "a = Greater(x, huge) b = Cast<to = 7>(a) i = ReduceMax(b, flat) g = GatherND(x, i) y = Add(x, g)",
+            "works across the rows",
+        ),
         ("r = Slice(x, flat, far, zero, flat) s = Mul(r, faint) y = Add(x, s)", "other rows"),
         ("s = Shape<end = 1>(x) n = Cast<to = 1>(s) y = Div(x, n)", "differs when a row runs alone"),
         ("y = Gather(x, zero)", "works across the rows"),

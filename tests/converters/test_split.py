@@ -128,6 +128,20 @@ def test_an_engine_follows_a_cut_whose_size_depends_on_the_data(split):
             assert_allclose(model.run({"x": x})["y"], original({"x": x})["y"], rtol=1e-5, strict=True)
 
 
+def test_a_size_that_rises_and_falls_is_not_bounded_by_three_shapes(split):
+    plan, original = split(
+        """(float[1,L] x) => (float[1,?] y) <int64[1] seven = {7}, int64[3] none = {0, 0, 0}> {
+            n = Shape<start = 1>(x) wide = Cast<to = 11>(n) back = Cast<to = 7>(wide)
+            over = Mod(back, seven) short = Sub(seven, over) extra = Mod(short, seven)
+            pads = Concat<axis = 0>(none, extra) p = Pad(x, pads) y = Sigmoid(p)
+        }""",
+        max_batch_size=1,
+    )
+    with trtserve.load(plan) as model:
+        for inputs in ({"x": np.ones((1, length), "f")} for length in (5, 7, 130, 224, 512)):
+            assert_allclose(model.run(inputs)["y"], original(inputs)["y"], rtol=1e-3, strict=True)
+
+
 def test_a_node_that_only_the_builder_refuses(split):
     text = """(float[1,4,4] b, float[1,1,4] s) => (int64[?,3] y) <int64[1] k = {3}> {
         p = Sigmoid(s) [keep] y = NonMaxSuppression(b, p, k)

@@ -58,6 +58,8 @@ def test_no_repeat_is_merged_away(tmp_path, arguments):
         ([*CONV, "--attr", "stride=2"], "no attribute 'stride'"),
         ([*CONV, "--attr", "group=two"], "takes int"),
         (["MatMul", "--input", "a=2x3", "--weight", "b=4x5"], "does not take these operands"),
+        (["Conv", "--input", "x=1x3x8x8", "--weight", "w=4x5x3x3"], "does not take these operands"),
+        (["Softmax", "--input", "x=4x4", "--attr", "axis=" + "9" * 20], "takes int"),
         (["Relu", "--input", "x=2x-3"], "is not a shape"),
         (["Relu", "--input", "x=2", "--iters", "0"], "--iters"),
     ],

@@ -114,6 +114,11 @@ def test_json_as_people_write_it(server, text):
     }
 
 
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(server):
+    response = post(server, {"inputs": [X]}, Connection="Upgrade, HTTP2-Settings", Upgrade="h2c")
+    assert response.json()["outputs"][0]["data"] == [2, 4, 6]
+
+
 def test_floats_are_written_exactly(server):
     response = post(server, {"inputs": [X | {"data": [0.55, 1e39, float("nan")]}]})
     assert '"data":[1.100000023841858,Infinity,NaN]' in response.text
