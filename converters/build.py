@@ -14,17 +14,17 @@ from converters.graphs import opset
 from converters.isolation import report_progress
 from converters.job import Job
 from converters.prebuilt import adopt_engine
+from converters.precision.planning import tune
 from converters.preparation import (
-    BATCH_REPAIR,
     build_prepared,
     prepare,
     reference_for,
     require_generated_inputs,
-    tune,
 )
 from converters.reading import load_graph, weight_locations_in
 from converters.reference import Reference
 from converters.repairs.opset import upgrade_opset
+from converters.repairs.trying import BATCH_REPAIR
 from converters.report import Verification
 from converters.samples import Samples
 from converters.staging import external_bytes, stage

@@ -15,7 +15,10 @@ from converters.errors import ConversionError
 from converters.graphs import data_tensors
 from converters.isolation import report_progress
 from converters.job import Job
-from converters.preparation import BATCH_REPAIR, Prepared, build_prepared, prepare, tune
+from converters.precision.planning import tune
+from converters.preparation import build_prepared, prepare
+from converters.prepared import Prepared
+from converters.repairs.trying import BATCH_REPAIR
 from converters.report import Verification
 from converters.signatures import derive_signature
 from converters.source import Source

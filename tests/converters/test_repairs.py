@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import trtserve
-from converters.preparation import BATCH_REPAIR
+from converters.repairs.trying import BATCH_REPAIR
 from tests import models
 
 RANDOM = np.random.default_rng(0)
