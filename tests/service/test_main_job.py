@@ -1,17 +1,21 @@
 """Upload, serve to many callers, restart: on the CPU, and through the TensorRT runner."""
 
+import importlib.util
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tritonclient.http as triton
 
 from tests import models
 from tests.server import Server
 
 
 def call(server, name, inputs):
+    if not importlib.util.find_spec("tritonclient"):  # A GPU host with no network may lack it.
+        return server.answer(name, **inputs)
+    import tritonclient.http as triton
+
     tensors = [triton.InferInput(key, a.shape, "INT64").set_data_from_numpy(a) for key, a in inputs.items()]
     with triton.InferenceServerClient(server.address, network_timeout=600) as client:
         result = client.infer(name, tensors)
@@ -33,8 +37,8 @@ def each_caller_gets_its_own_answer(server, path):
     with ThreadPoolExecutor(32) as pool:
         errors = list(pool.map(check, range(96)))
     assert max(errors) < (1e-5 if server.status("m", 1)["runs_on"] == "onnxruntime" else 5e-3)
-    with pytest.raises(triton.InferenceServerException, match=r"\[400\].*batch size must be from 1 to 64"):
-        call(server, "m", dict.fromkeys(names, np.ones((65, 4), np.int64)))
+    refusal = server.infer("m", **dict.fromkeys(names, np.ones((65, 4), np.int64)))
+    assert (refusal.status_code, "batch size must be from 1 to 64" in refusal.text) == (400, True)
 
 
 def main_job(path, data_dir, small_workspace, *flags, **options):

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tritonclient.http as triton
-from tritonclient.utils import np_to_triton_dtype
 
+from engines.datatypes import BY_DTYPE
 from tests import models
 from tests.server import Server, body, ones
+
+triton = pytest.importorskip("tritonclient.http")
 
 TYPES = {"b": "bool", "u": "uint8", "i": "int32", "l": "int64", "h": "float16", "f": "float", "s": "string"}
 ECHO = "({}) => ({}) {{ {} }}".format(
@@ -80,7 +81,7 @@ def test_health_and_metadata(client):
 @pytest.mark.parametrize("binary_out", [True, False])
 def test_every_type_comes_back_exactly(client, binary_in, binary_out):
     inputs = [
-        triton.InferInput(name, a.shape, np_to_triton_dtype(a.dtype)).set_data_from_numpy(
+        triton.InferInput(name, a.shape, BY_DTYPE[a.dtype].name).set_data_from_numpy(
             a, binary_in or name == "h"
         )
         for name, a in reversed(VALUES.items())

@@ -1,0 +1,49 @@
+"""What earlier releases stored must open in this one. These literals are never edited; new ones are added."""
+
+import json
+import shutil
+
+from converters.source import content_digest
+from tests import models
+from tests.server import Server, ones
+
+FORMAT_1_VERSION = """{
+  "name": "m", "version": 2, "state": "ready", "origin": "upload", "created": "2026-12-25T15:00:00+00:00",
+  "options": {
+    "max_batch_size": 4, "workspace": 1073741824, "shape": [], "dim": ["N=1:2:4"], "values": [],
+    "precision": "fp32", "tolerance": null, "fallback": true, "optimization_level": null, "tf32": true,
+    "debug_builder": false, "verbosity": "warning", "queue_delay_ms": 0.0
+  },
+  "files": ["w.bin", "m.onnx"],
+  "contents": {"graph": "m.onnx", "weights": {"w.bin": "w.bin"}, "digest": "DIGEST", "is_engine": false},
+  "error": null,
+  "engine": {
+    "key": "0123456789abcdef0123456789abcdef", "builder": "tensorrt-rtx 1.7.1.116", "target": "portable",
+    "cache_hit": false, "max_batch_size": 4, "workspace_bytes": 1073741824, "precision": "fp32",
+    "batching": true, "batching_reason": null, "size_bytes": 1, "build_seconds": 0.1,
+    "segments": [{"backend": "tensorrt", "nodes": 1}],
+    "ranges": {"x": {"min": [1, 3], "opt": [2, 3], "max": [4, 3]}},
+    "notes": [], "repairs": [], "lowered_nodes": 0, "kept_in_fp32": []
+  },
+  "verification": {
+    "passed": true, "reason": null, "engine_executed": false, "emulated": false, "samples": "generated",
+    "max_error": 0.0, "tolerance": 0.005, "shapes": [{"x": [2, 3]}],
+    "outputs": {"y": {"relative_l2": 0.0, "max_abs": 0.0, "cosine": 1.0, "new_nans": 0, "fault": null}}
+  }
+}"""
+
+
+def test_format_1_opens_whole(data_dir, tmp_path):
+    expected = models.save_with_weight_file(tmp_path / "m.onnx")
+    (version := data_dir / "models/m/2").mkdir(parents=True)
+    for index, name in enumerate(json.loads(FORMAT_1_VERSION)["files"]):
+        shutil.copy(tmp_path / name, version / f"file-{index}")
+    digest = content_digest(tmp_path / "m.onnx", {"w.bin": tmp_path / "w.bin"})
+    (version / "version.json").write_text(FORMAT_1_VERSION.replace("DIGEST", digest))
+    (data_dir / "models/m/model.json").write_text('{"last_version": 5, "pinned": 2}')
+    (data_dir / "format.json").write_text('{"version":1}')
+    with Server(data_dir) as server:
+        assert abs(server.answer("m", x=ones(4, 3)) - expected(ones(4, 3))).max() < 1e-5
+        assert server.infer("m", x=ones(5, 3)).status_code == 400
+        assert server.deploy("m", tmp_path / "m.onnx", tmp_path / "w.bin")["version"] == 6
+        assert server.admin.get("/models/m").json()["serving"] == 2
