@@ -14,13 +14,16 @@ from converters.graphs import copy_of, infer_types
 from converters.reference import Reference
 from converters.samples import Samples
 from converters.staging import save_graph
-from engines.datatypes import Shape, Tensors
+from engines.datatypes import BY_ONNX_CODE, Shape, Tensors
 from engines.errors import BackendError
 from engines.onnx_runner import OnnxRunner
 
 NOT_A_TENSOR = -1
 """The type of a sequence, a map or an optional."""
 
+_NO_SHAPE_KERNEL = {NOT_A_TENSOR} | {
+    t.onnx_code for t in BY_ONNX_CODE.values() if t.bits <= 8 and not t.is_native
+}
 _numbers = itertools.count()
 
 
@@ -75,7 +78,7 @@ class Subject:
 
     def shapes(self, names: Collection[str], feeds: Collection[Tensors]) -> list[dict[str, Shape] | None]:
         """The named tensors' shapes for each set of inputs, or None where the model rejects it."""
-        taps = {f"{name}::shape": name for name in names if self.types.get(name) != NOT_A_TENSOR}
+        taps = {f"{name}::shape": name for name in names if self.types.get(name) not in _NO_SHAPE_KERNEL}
         if not taps or self.runner is None:
             return [{} if self.runner else None for _ in feeds]
         model = with_outputs(self.model, taps)
