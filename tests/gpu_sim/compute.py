@@ -1,5 +1,6 @@
 """Computes what an engine would: ONNX Runtime, or onnx.reference where that has no kernel."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -67,6 +68,23 @@ def _onnx_runtime(model):
     return run
 
 
+def _widened(serialized):
+    """BF16 inside a graph as FP32, still rounded at each cast, since ONNX Runtime has few BF16 kernels."""
+    model = onnx.load_model_from_string(serialized)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == TensorProto.BFLOAT16:
+            tensor.CopyFrom(
+                onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype("f"), tensor.name)
+            )
+    for index, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type == "Cast" and node.attribute[0].i == TensorProto.BFLOAT16:
+            result, node.output[0] = node.output[0], f"{node.output[0]}/narrow"
+            model.graph.node.insert(
+                index + 1, onnx.helper.make_node("Cast", node.output, [result], to=TensorProto.FLOAT)
+            )
+    return model.SerializeToString()
+
+
 def _spoilt(serialized):
     """Makes one node's results a tenth too large, as a faulty kernel might."""
     if not (name := os.environ.get("GPU_SIM_SPOIL_NODE")):
@@ -105,6 +123,8 @@ class Computation:
         try:
             return _onnx_runtime(self._model)
         except Exception:
+            with contextlib.suppress(Exception):
+                return _onnx_runtime(_widened(self._model))
             from onnx.reference import ReferenceEvaluator
 
             return ReferenceEvaluator(self._model).run

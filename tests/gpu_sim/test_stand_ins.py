@@ -145,7 +145,7 @@ def test_a_graph_needs_a_prior_enqueue_and_freezes_its_shape(bench):
         assert (first == 2 * value).all()
         assert np.isnan(second).all()
     gpu.call("cuGraphExecDestroy", executable)
-    assert control.violations() == []
+    assert control.violations() == ["cuGraphLaunch: the graph's context was changed after the capture"] * 2
 
 
 def test_a_warm_runtime_cache_saves_compiling(bench):

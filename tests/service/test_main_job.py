@@ -57,7 +57,7 @@ def main_job(path, data_dir, small_workspace, *flags, **options):
         each_caller_gets_its_own_answer(first, path)
         assert first.deploy("m", path, **options)["engine"] == engine | {"cache_hit": True}
         if small_workspace:
-            failure = first.upload("m", path, workspace=small_workspace, **options)
+            failure = first.upload("m", path, workspace=small_workspace)
             assert failure.status_code == 422
             assert f"workspace of {small_workspace} is too small" in failure.json()["error"]
     with Server(data_dir, *flags) as second:
