@@ -6,6 +6,7 @@ import secrets
 from typing import Annotated, TypeAlias
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from service.asgi import Body
@@ -16,6 +17,8 @@ Span: TypeAlias = tuple[int, int]
 
 _ENVELOPE_LIMIT_BYTES = 1 << 20
 _COUNTED_BYTES = 1 << 20
+_DEPTH_STEPS = bytes.maketrans(b"[]", b"\x01\xff")
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]")
 _MOST_ARRAYS = 4096
 _DATA = re.compile(rb'"data"[ \t\r\n]*:[ \t\r\n]*\[')
 _SHORT_AND_FLAT = re.compile(rb'[^][{}"]{0,512}+\]')
@@ -113,5 +116,11 @@ def _end_of_numbers(body: Body, start: int, end: int) -> int | None:
         return None
     if body.find(b"[", start, stop) < 0:
         return body.find(b"]", start, stop) + 1
-    pieces = (body[at : min(at + _COUNTED_BYTES, stop)] for at in range(start, stop, _COUNTED_BYTES))
-    return stop if sum(piece.count(b"]") - piece.count(b"[") for piece in pieces) == 1 else None
+    depth = 1
+    for at in range(start, stop - 1, _COUNTED_BYTES):
+        brackets = body[at : min(at + _COUNTED_BYTES, stop - 1)].translate(_DEPTH_STEPS, _NOT_BRACKETS)
+        depths = depth + np.cumsum(np.frombuffer(b"\0" + brackets, np.int8))
+        if depths.min() < 1:
+            return None
+        depth = int(depths[-1])
+    return stop if depth == 1 else None

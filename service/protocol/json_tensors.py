@@ -4,6 +4,7 @@ Large arrays go in pieces, so that another thread can take the GIL between them.
 """
 
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,8 @@ _PIECE_VALUES = 16 << 10
 _FEW_VALUES = 32
 _LONGEST_NUMBER = 4096
 _BRACKETS_TO_SPACES = bytes.maketrans(b"[]", b"  ")
+_MISPLACED_OPEN = re.compile(rb"\[(?:(?<![\[,]\[)|,)")
+_MISPLACED_CLOSE = re.compile(rb"\](?:[^\],]|(?<=,\]))")
 _EXPECTED = {"bool": "true or false", "int": "whole numbers", "float": "numbers", "bytes": "strings"}
 _WIDE: dict[str, tuple[str, np.dtype[Any]]] = {
     "bool": ("", np.dtype(np.bool_)),
@@ -122,7 +125,13 @@ def _pieces(text: Body, start: int, end: int, name: str) -> Iterator[bytes]:
         if text.find(b"[", start, stop) < 0 and text.find(b"]", start, stop) < 0:
             yield b"".join((b"[", memoryview(text)[start:stop], b"]"))
         else:
-            yield b"[%b]" % text[start:stop].translate(_BRACKETS_TO_SPACES)
+            nested = text[start:stop]
+            tight = nested.translate(None, b" \t\r\n")
+            if _MISPLACED_OPEN.search(tight, 1) or _MISPLACED_CLOSE.search(tight):
+                raise RequestError(
+                    f"the data of input {name!r} is not valid JSON; put commas between its arrays"
+                )
+            yield b"[%b]" % nested.translate(_BRACKETS_TO_SPACES)
         if cut < 0:
             return
         start = cut + 1

@@ -149,6 +149,10 @@ def test_the_request_wide_binary_flag_yields_to_a_list_of_outputs(server):
     ("request_", "binary", "message"),
     [
         (b"", None, "not valid UTF-8 JSON"),
+        *(
+            (json.dumps({"inputs": [X]}).replace("[1, 2, 3]", data).encode(), None, "JSON")
+            for data in ("[[1, 2, 3][]]", "[[1, 2]], [[3]]", "[1, 2[, 3]]", "[[1, 2,] 3]", "[[,]1, 2, 3]")
+        ),
         (b'{"inputs": [', None, "not valid UTF-8 JSON"),
         (b'{"x":' + b"[" * 100_000, None, "not valid UTF-8 JSON"),
         ({}, None, "missing required field `inputs`"),
