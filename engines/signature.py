@@ -180,6 +180,24 @@ class Signature(Struct, frozen=True, dict=True):
     def _value_checked(self) -> list[InputSpec]:
         return [spec for spec in self.inputs if spec.has_value_range or spec.table_size is not None]
 
+    @cached_property
+    def _row_axes(self) -> list[tuple[str, int]]:
+        """The inputs' axes that may hold the rows, best first: the open ones, then a matrix's fixed first."""
+        open_axes = [
+            (spec.name, axis)
+            for spec in self.inputs
+            for axis, size in enumerate(spec.shape)
+            if size == -1 and spec.is_rows(axis)
+        ]
+        return open_axes + [(spec.name, 0) for spec in self.inputs if len(spec.dims) > 1 and spec.is_rows(0)]
+
+    def count_rows(self, inputs: Tensors) -> int:
+        """Returns the rows of a request to a model that does not batch, for statistics alone. 1 if it has none."""
+        for name, axis in self._row_axes:
+            if name in inputs and axis < inputs[name].ndim:
+                return int(inputs[name].shape[axis])
+        return 1
+
     def check(self, inputs: Tensors) -> None:
         """Raises InputError unless the arrays are a request that the model was built for."""
         self.check_shapes({name: array.shape for name, array in inputs.items()})

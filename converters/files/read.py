@@ -120,9 +120,12 @@ def read_upload(files: Mapping[str, Path]) -> Source:
 
     def find(location: str) -> Path | None:
         path = relative_path(location)
+        beside_the_graph = others.get(relative_path(name).parent / path)
         # Most clients send a file's name without its folder.
-        return others.get(path) or (
-            others.get(PurePosixPath(path.name)) if wanted.count(path.name) == 1 else None
+        return (
+            beside_the_graph
+            or others.get(path)
+            or (others.get(PurePosixPath(path.name)) if wanted.count(path.name) == 1 else None)
         )
 
     weights = _find_weights(

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from engines.cache import EngineCache
 from service.handlers.artifacts import Artifacts
 from service.handlers.control import Control
+from service.handlers.engines import Engines
 from service.handlers.health import Health
 from service.handlers.infer import Inference
 from service.handlers.metadata import Metadata
@@ -21,4 +21,4 @@ class Handlers:
     control: Control
     releases: Releases
     artifacts: Artifacts
-    cache: EngineCache
+    engines: Engines

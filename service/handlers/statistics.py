@@ -190,4 +190,6 @@ def _console_entry(name: str, version: int, totals: VersionTotals) -> dict[str, 
         "batches": totals.executions,
         "batch_rows": int(cells[counts.BATCH_ROWS]),
         "latencies": list(map(int, cells[counts.LATENCIES])),
+        "latency_counts": totals.latency_counts(),
+        "idle_seconds": max(time.time() - cells[counts.LAST_AT], 0) if cells[counts.LAST_AT] else None,
     }

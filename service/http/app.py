@@ -24,10 +24,12 @@ from service.http.openapi import openapi_routes
 from service.http.outcomes import CALLER_LEFT, Outcomes
 from service.http.prefix import prefix_of, public_path, scope_for
 from service.http.routes.admin import artifact_routes, release_routes
+from service.http.routes.engines import engine_routes
 from service.http.routes.infer import INFERENCE_ACCESS, InferenceRoute
 from service.http.routes.metadata import metadata_routes
 from service.http.routes.repository import repository_routes
 from service.http.routes.statistics import statistics_routes
+from service.http.routes.upload_check import upload_check_routes
 from service.lifecycle.watcher import wait_for_siblings
 from service.settings import Settings
 from service.store.layout import is_version
@@ -52,7 +54,9 @@ class App:
         api.include_router(metadata_routes(handlers.metadata, handlers.health))
         api.include_router(repository_routes(handlers.control, settings))
         api.include_router(release_routes(handlers.releases, settings.max_upload_size))
-        api.include_router(artifact_routes(handlers.artifacts, handlers.cache))
+        api.include_router(artifact_routes(handlers.artifacts))
+        api.include_router(engine_routes(handlers.engines))
+        api.include_router(upload_check_routes(handlers.releases, settings.max_upload_size))
         api.include_router(console_routes())
         api.include_router(openapi_routes(api, settings))
         for kind in (

@@ -16,6 +16,7 @@ from service.http.prefix import public_path
 from service.http.routes.admin import Serving
 from service.http.routes.infer import INFERENCE_ACCESS
 from service.http.routes.repository import IndexBody
+from service.http.routes.upload_check import PlannedUpload
 from service.settings import Settings
 from service.version_options import VersionOptions
 
@@ -61,8 +62,8 @@ def openapi_routes(api: FastAPI, settings: Settings) -> APIRouter:
 
 def _describe(api: FastAPI, *, has_api_key: bool) -> dict[str, Any]:
     document = get_openapi(title=api.title, version=api.version, routes=api.routes)
-    (inference, serving, index), schemas = msgspec.json.schema_components(
-        [InferenceRequest, Serving, IndexBody], ref_template="#/components/schemas/{name}"
+    (inference, serving, index, planned), schemas = msgspec.json.schema_components(
+        [InferenceRequest, Serving, IndexBody, PlannedUpload], ref_template="#/components/schemas/{name}"
     )
     document["components"] = {"schemas": schemas, "securitySchemes": _TOKENS}
     paths = document["paths"]
@@ -81,6 +82,7 @@ def _describe(api: FastAPI, *, has_api_key: bool) -> dict[str, Any]:
         paths[path] = {"post": operation}
     paths["/admin/models/{name}"]["post"]["requestBody"] = _body("multipart/form-data", _upload_schema())
     paths["/admin/models/{name}/serving"]["put"]["requestBody"] = _body("application/json", serving)
+    paths["/admin/upload-check"]["post"]["requestBody"] = _body("application/json", planned)
     for path, schema in (("index", index), ("models/{name}/load", _LOAD)):
         paths[f"/v2/repository/{path}"]["post"]["requestBody"] = _content("application/json", schema)
     for operations in paths.values():
@@ -119,7 +121,7 @@ def _option_schema(name: str) -> dict[str, Any]:
         return schema | {"examples": ["true", "false"], "default": str(field.default).lower()}
     if get_origin(field.annotation) is Literal:
         return schema | {"examples": list(get_args(field.annotation)), "default": field.default}
-    return schema
+    return schema if field.default is None else schema | {"default": str(field.default)}
 
 
 def _content(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 
 from engines.cuda.budget import Account
+from engines.datatypes import Tensors
 from engines.errors import DeviceLostError
 from engines.runner import GPU_SLOTS, RunnerOptions
 from service.errors import BatchTimeoutError, UnavailableError
@@ -130,7 +131,7 @@ class EngineModel:
         if size_bytes <= self._inline_bytes:
             outputs = self._runner.run(request.inputs)  # A CPU runner allows this beside its worker thread.
             finished_at = perf_counter()
-            self._counts.executed(rows, finished_at - arrived_at)
+            self._count_batch(rows, request.inputs, finished_at - arrived_at)
             done(InferResult(outputs, rows, rows, arrived_at, arrived_at, finished_at))
             return None
         if self._abandoned_because is not None:
@@ -228,6 +229,10 @@ class EngineModel:
             timer.cancel()
         return self._callers.pop(request, None)
 
+    def _count_batch(self, batch_size: int, inputs: Tensors, duration_s: float) -> None:
+        rows = batch_size if self.signature.batching else self.signature.count_rows(inputs)
+        self._counts.executed(rows, batch_size, duration_s)
+
     def _hand_to_loop(self, batch: Batch) -> None:
         """Called by a worker thread. Wakes the event loop once for the whole batch."""
         self._loop.call_soon_threadsafe(self._answer, batch)
@@ -235,9 +240,10 @@ class EngineModel:
     def _answer(self, batch: Batch) -> None:
         for request in batch:
             # An idle worker thread keeps its last batch, which must not keep the tensors.
-            outcome, request.outcome, request.inputs = request.outcome, None, {}
+            outcome, inputs = request.outcome, request.inputs
+            request.outcome, request.inputs = None, {}
             if request.batch_tokens and isinstance(outcome, InferResult):
-                self._counts.executed(outcome.batch_rows, outcome.finished_at - outcome.started_at)
+                self._count_batch(outcome.batch_rows, inputs, outcome.finished_at - outcome.started_at)
                 self._counts.ran_tokens(*request.batch_tokens)
             if outcome is not None and (done := self._forget(request)):
                 done(outcome)

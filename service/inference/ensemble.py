@@ -250,7 +250,8 @@ class _Run:
             for name in self._request.outputs
         }
         rows = max(map(len, self._request.inputs.values()), default=1) if own.batching else 1
-        self._ensemble.counts.executed(rows, finished_at - self._started_at)
+        counted_rows = rows if own.batching else own.count_rows(self._request.inputs)
+        self._ensemble.counts.executed(counted_rows, rows, finished_at - self._started_at)
         times = (self._arrived_at, self._started_at, finished_at)
         return InferResult(outputs, rows, rows, *times, self._is_out_of_range, self._labels)
 

@@ -164,7 +164,9 @@ class PythonModel:
         if self._queued:
             self._dispatch()  # The instance works on the next batch while this one's answers are written.
         if not isinstance(outcome, Exception):
-            self._counts.executed(batch.rows, finished_at - batch.started_at)
+            inputs = batch.requests[0].request.inputs
+            rows = batch.rows if self._has_rows else self.signature.count_rows(inputs)
+            self._counts.executed(rows, batch.rows, finished_at - batch.started_at)
         for index, pending in enumerate(batch.requests):
             if (done := self.withdraw(pending)) is None:
                 continue

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
-from converters.errors import BuildNeededError, CancelledError, ConversionError, GpuFullError
+from converters.errors import (
+    BuildNeededError,
+    CancelledError,
+    ConversionError,
+    GpuFullError,
+    VerificationError,
+)
 from engines.errors import DeviceLostError, HostError, NoRoomError, TrtserveError
 from engines.files import describe_error
 from service.errors import NotFoundError
@@ -111,7 +117,8 @@ class Attempt:
             outcome = self._judge(error)
             if not isinstance(outcome, Failed) or outcome.is_host_fault:
                 return outcome
-            self.repository.amend_version(record, state="failed", error=outcome.message)
+            report = error.verification if isinstance(error, VerificationError) else None
+            self.repository.amend_version(record, state="failed", error=outcome.message, verification=report)
             self.count(BUILDS_FAILED, 1)
             return Deferred.LOOK_AGAIN
         finally:

@@ -14,6 +14,7 @@ from engines.host_memory import limit_run_memory
 from service.handlers.all import Handlers
 from service.handlers.artifacts import Artifacts
 from service.handlers.control import Control
+from service.handlers.engines import Engines
 from service.handlers.health import Health
 from service.handlers.infer import Inference
 from service.handlers.metadata import Metadata
@@ -89,7 +90,7 @@ class Service:
             Control(manager, repository, self._reloader, releases, settings),
             releases,
             Artifacts(manager, repository.files, converter),
-            converter.cache,
+            Engines(converter.cache, manager, context.ledgers),
         )
         self.app = App(self.handlers, settings)
         self._tasks = [asyncio.create_task(self.handlers.statistics.keep_publishing())]

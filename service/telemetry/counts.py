@@ -6,12 +6,14 @@ from typing import TypeAlias
 
 Cells: TypeAlias = "memoryview[float]"
 
-CELLS = 480
 REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
 LATENCY_BOUNDS_S = (
     *(0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0),
 )
+FINE_STEP = 1.02
+FINE_BOUNDS_S = tuple(20e-6 * FINE_STEP**power for power in range(900))
+"""From 20 microseconds to 18 minutes. The middle of such a bucket is within 1% of all that it holds."""
 BATCH_BOUNDS = tuple(2**power for power in range(11))
 
 # A version's row. The first three are levels, which end with their process; the rest only grow.
@@ -23,6 +25,9 @@ LATENCIES = slice(FAILURES.stop, FAILURES.stop + len(LATENCY_BOUNDS_S) + 1)
 BATCHES = slice(LATENCIES.stop, LATENCIES.stop + len(BATCH_BOUNDS) + 1)
 BY_SIZE = slice(BATCHES.stop, BATCHES.stop + 3 * 128)
 """Rows, runs and seconds, for each of the first 128 batch sizes seen."""
+FINE_LATENCIES = slice(BY_SIZE.stop, BY_SIZE.stop + len(FINE_BOUNDS_S) + 1)
+"""The same requests as LATENCIES, in buckets too many to be Prometheus's."""
+CELLS = FINE_LATENCIES.stop
 
 # A process's own row. The first four are levels.
 READY, BUILDING, GPU_BUDGET_BYTES, STALE, RESTARTS, BUILT, BUILD_S, BUILDS_FAILED, CACHE_HITS, HAD_GPU = (
@@ -41,7 +46,7 @@ GRPC_CODE_NAMES = (
 GRPC_CODES = slice(STATUSES.stop, STATUSES.stop + len(GRPC_CODE_NAMES))
 """Failed gRPC calls, by the number of their status code."""
 
-_FIRST_LATENCY, _FIRST_BATCH = LATENCIES.start, BATCHES.start
+_FIRST_LATENCY, _FIRST_FINE, _FIRST_BATCH = LATENCIES.start, FINE_LATENCIES.start, BATCHES.start
 
 
 class Counts:
@@ -60,7 +65,9 @@ class Counts:
         cells[QUEUE_S] += queue_s
         cells[INFER_S] += infer_s
         cells[OUTPUT_S] += output_s
-        cells[_FIRST_LATENCY + bisect_left(LATENCY_BOUNDS_S, input_s + queue_s + infer_s + output_s)] += 1
+        total_s = input_s + queue_s + infer_s + output_s
+        cells[_FIRST_LATENCY + bisect_left(LATENCY_BOUNDS_S, total_s)] += 1
+        cells[_FIRST_FINE + bisect_left(FINE_BOUNDS_S, total_s)] += 1
         cells[LAST_AT] = time.time()
 
     def failed(self, reason: str, duration_s: float) -> None:
@@ -75,15 +82,15 @@ class Counts:
         self.cells[TOKENS] += tokens
         self.cells[PADDING_TOKENS] += padding_tokens
 
-    def executed(self, rows: int, duration_s: float) -> None:
-        """Counts a batch."""
+    def executed(self, rows: int, batch_size: int, duration_s: float) -> None:
+        """Counts a batch. `batch_size` is Triton's, which for a model that does not batch is 1 whatever the rows."""
         cells = self.cells
         cells[BATCH_ROWS] += rows
         cells[_FIRST_BATCH + bisect_left(BATCH_BOUNDS, rows)] += 1
-        if (at := self._places.get(rows)) is None:
-            if not self._free or not rows:
+        if (at := self._places.get(batch_size)) is None:
+            if not self._free or not batch_size:
                 return
-            at = self._places[rows] = self._free.pop()
-            cells[at] = rows
+            at = self._places[batch_size] = self._free.pop()
+            cells[at] = batch_size
         cells[at + 1] += 1
         cells[at + 2] += duration_s

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import add
 
+import numpy as np
+
 from service.telemetry import counts
 from service.telemetry.ledger import KEPT_S, Ledger
 
@@ -15,6 +17,7 @@ class VersionTotals:
     cells: list[float] = field(default_factory=lambda: [0.0] * counts.BY_SIZE.start)
     runs_by_size: Counter[int] = field(default_factory=Counter)
     seconds_by_size: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    fine_latencies: np.ndarray = field(default_factory=lambda: np.zeros(len(counts.FINE_BOUNDS_S) + 1))
 
     @property
     def successes(self) -> int:
@@ -33,7 +36,16 @@ class VersionTotals:
         """Whether the version is loaded, or was until lately."""
         return bool(self.cells[counts.LOADED]) or self.cells[counts.UNLOADED_AT] > time.time() - KEPT_S
 
-    def include(self, cells: list[float]) -> None:
+    def latency_counts(self) -> list[tuple[float, int]]:
+        """Returns each latency in seconds, to within 1%, with the number of requests that took so long."""
+        first_middle_s = counts.FINE_BOUNDS_S[0] / counts.FINE_STEP**0.5
+        buckets = np.flatnonzero(self.fine_latencies)
+        middles_s = (first_middle_s * counts.FINE_STEP**buckets).round(8)
+        return list(zip(middles_s.tolist(), self.fine_latencies[buckets].astype(int).tolist(), strict=True))
+
+    def include(self, row: counts.Cells) -> None:
+        self.fine_latencies += np.asarray(row[counts.FINE_LATENCIES])
+        cells = list(row[: counts.FINE_LATENCIES.start])
         before, self.cells = self.cells, list(map(add, self.cells, cells))
         for at in (counts.LAST_AT, counts.UNLOADED_AT):
             self.cells[at] = max(before[at], cells[at])
@@ -56,5 +68,5 @@ def version_totals(
     for ledger in ledgers:
         for key, cells in ledger.rows():
             if name in (None, key[0]):
-                totals[key].include(list(cells))
+                totals[key].include(cells)
     return dict(sorted(totals.items()))

@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 
-from tests.server import TOKEN
+from tests import models
+from tests.server import TOKEN, Server
 
+KEY = "test-key"
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
@@ -22,6 +24,18 @@ def browser():
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=FLAGS, chromium_sandbox=os.geteuid() != 0)
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("console")
+    for name in ("mounted", "<b>broken"):
+        (root / "repository" / name / "1").mkdir(parents=True)
+    models.save(root / "repository/mounted/1/model.onnx", models.RELU)
+    flags = ["--backend", "onnxruntime", "--api-key", KEY, "--model-repository", root / "repository"]
+    with Server(root / "data", *flags) as running:
+        running.http.headers["authorization"] = f"Bearer {KEY}"
+        yield running
 
 
 class Console:

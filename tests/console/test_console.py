@@ -13,26 +13,14 @@ import pytest
 
 from service.version_options import VersionOptions
 from tests import models
+from tests.console.conftest import KEY
 from tests.gpu_server import GpuServer
 from tests.server import TOKEN, Server, ones
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.browser
 
-KEY = "test-key"
 HOSTILE = '</script><img src=x onerror=alert(1)> \'"$(echo no) `echo no` $HOME \\n é😀\nEND\n"data":['
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    root = tmp_path_factory.mktemp("console")
-    for name in ("mounted", "<b>broken"):
-        (root / "repository" / name / "1").mkdir(parents=True)
-    models.save(root / "repository/mounted/1/model.onnx", models.RELU)
-    flags = ["--backend", "onnxruntime", "--api-key", KEY, "--model-repository", root / "repository"]
-    with Server(root / "data", *flags) as running:
-        running.http.headers["authorization"] = f"Bearer {KEY}"
-        yield running
 
 
 def run(console, language):

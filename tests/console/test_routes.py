@@ -3,7 +3,10 @@
 import re
 
 import httpx
+import pytest
 
+from service.telemetry.ledger import Ledger
+from service.telemetry.totals import version_totals
 from tests import models
 from tests.server import Server, ones, until
 
@@ -49,3 +52,35 @@ def test_a_signature_and_a_log_are_read_without_a_load(data_dir, tmp_path):
         assert len(server.admin.get("/engines").json()["engines"]) == 1
         log = "/models/m/versions/1/log"
         assert server.admin.get(log, params={"tail": 9}).content == server.admin.get(log).content[-9:]
+
+
+@pytest.mark.parametrize("seconds", [0.00003, 0.0007, 0.104, 0.26, 7.0, 290.0])
+def test_a_latency_is_counted_to_within_one_percent(seconds):
+    ledgers = [Ledger(), Ledger()]
+    for ledger in ledgers:
+        with ledger.counting("m", 1) as counts:
+            counts.succeeded(1, 0, seconds / 4, seconds * 3 / 4, 0)
+    assert version_totals(ledgers)["m", 1].latency_counts() == [(pytest.approx(seconds, rel=0.01), 2)]
+
+
+def test_an_upload_is_checked_without_its_files(server):
+    def faults(name="new", size_bytes=0, **options):
+        planned = {"name": name, "options": options, "size_bytes": size_bytes}
+        return server.admin.post("/upload-check", json=planned).json()["faults"]
+
+    assert faults(precision=" FP16 ", dim="N=1:2:4\r\n\r\nS=8", workspace="1 GiB") == {}
+    found = faults("_resnet", 1 << 60, max_batch_size="sixteen", dim="N=4:2:1", tf32="true", batch="4")
+    assert found.keys() == {"name", "model", "max_batch_size", "dim", "batch"}
+    assert "--model-repository" in faults("mounted")["name"]
+    assert server.admin.post("/upload-check", json={"options": 1}).status_code == 400
+    assert server.admin.get("/models/new").status_code == 404
+
+
+def test_the_rows_of_a_model_that_does_not_batch_are_counted(server, tmp_path):
+    mixing = models.save(tmp_path / "m.onnx", "(float[N,3] x) => (float[N,3] y) { y = Softmax<axis=0>(x) }")
+    assert not server.deploy("mixing", mixing)["engine"]["batching"]
+    server.answer("mixing", x=ones(8, 3))
+    [counts] = [each for each in server.admin.get("/server").json()["versions"] if each["name"] == "mixing"]
+    assert (counts["batches"], counts["batch_rows"]) == (1, 8)
+    [triton] = server.http.get("/v2/models/mixing/stats").json()["model_stats"]
+    assert (triton["inference_count"], triton["batch_stats"][0]["batch_size"]) == (1, 1)

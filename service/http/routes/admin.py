@@ -1,4 +1,4 @@
-"""Routes that upload, inspect, pin and delete versions and engines."""
+"""Routes that upload, inspect, pin and delete versions, and give what their builds left behind."""
 
 import asyncio
 from collections.abc import Iterator
@@ -8,10 +8,8 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from engines.cache import EngineCache
 from service.errors import RequestError
 from service.handlers.artifacts import Artifacts
-from service.handlers.cache import cache_status, delete_entry
 from service.handlers.releases import Releases
 from service.http.body import read_body
 from service.http.codec.example import describe_signature
@@ -86,7 +84,7 @@ def release_routes(releases: Releases, max_upload_bytes: int) -> APIRouter:
     return router
 
 
-def artifact_routes(artifacts: Artifacts, cache: EngineCache) -> APIRouter:
+def artifact_routes(artifacts: Artifacts) -> APIRouter:
     router = APIRouter(prefix="/admin", tags=["admin"])
 
     @router.get("/models/{name}/versions/{version}/signature")
@@ -111,14 +109,6 @@ def artifact_routes(artifacts: Artifacts, cache: EngineCache) -> APIRouter:
             "content-length": str(file.seek(0, 2)),
         }
         return StreamingResponse(_stream(file), headers=headers, media_type="application/octet-stream")
-
-    @router.get("/engines")
-    def list_engines() -> Response:
-        return Document(cache_status(cache))
-
-    @router.delete("/engines/{key}", status_code=204)
-    def delete_engine(key: str) -> None:
-        delete_entry(cache, key)
 
     return router
 
