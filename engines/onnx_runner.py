@@ -19,7 +19,7 @@ from engines.datatypes import BY_DTYPE, BY_ONNX_CODE, Array, Tensors
 from engines.errors import BackendError, DeviceError, HostError, InputError, RunStoppedError
 from engines.host_memory import run_memory_error
 from engines.onnx_arena import LOG_FATAL_ONLY, refused_bytes, shared_arena
-from engines.runner import BlockingRunner, Interrupt
+from engines.runner import BlockingRunner, Interrupt, Wanted
 
 _NOT_IN_NUMPY = re.compile(r"tensor\((?!(bool|string|double|float|float16|u?int(8|16|32|64))\))")
 _NOISE = re.compile(
@@ -71,7 +71,8 @@ class OnnxRunner(BlockingRunner):
         """Shared by the runs that nobody interrupts. ONNX Runtime would make new ones for each."""
         self._native = not any(_NOT_IN_NUMPY.match(tensor.type) for tensor in (*inputs, *outputs))
 
-    def run(self, inputs: Tensors, interrupt: Interrupt | None = None) -> Tensors:
+    def run(self, inputs: Tensors, interrupt: Interrupt | None = None, wanted: Wanted = None) -> Tensors:
+        names = self._output_names if wanted is None else [n for n in self._output_names if n in wanted]
         options = self._plain_options
         if interrupt is not None:
             options = _run_options()
@@ -80,10 +81,10 @@ class OnnxRunner(BlockingRunner):
         while True:
             try:
                 if self._native:
-                    arrays = self._run_arrays(self._output_names, inputs, options)
+                    arrays = self._run_arrays(names, inputs, options)
                 else:
-                    arrays = self._run_packed(inputs, options)
-                return dict(zip(self._output_names, arrays))  # noqa: B905  (A keyword doubles zip's cost.)
+                    arrays = self._run_packed(names, inputs, options)
+                return dict(zip(names, arrays))  # noqa: B905  (A keyword doubles zip's cost.)
             except Exception as error:  # ONNX Runtime's exceptions share no base class.
                 if interrupt is not None and interrupt.is_set:
                     raise RunStoppedError("the run was stopped") from None
@@ -107,9 +108,9 @@ class OnnxRunner(BlockingRunner):
     def close(self) -> None:
         self._owned.close()
 
-    def _run_packed(self, inputs: Tensors, options: Any) -> list[Array]:
+    def _run_packed(self, names: list[str], inputs: Tensors, options: Any) -> list[Array]:
         values = {name: _to_value(array) for name, array in inputs.items()}
-        outputs = self._session.run_with_ort_values(self._output_names, values, options)
+        outputs = self._session.run_with_ort_values(names, values, options)
         return [_from_value(value) for value in outputs]
 
 

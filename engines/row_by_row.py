@@ -4,7 +4,7 @@ import numpy as np
 
 from engines.datatypes import Tensors
 from engines.errors import InputError
-from engines.runner import BlockingRunner, Interrupt, Runner
+from engines.runner import BlockingRunner, Interrupt, Runner, Wanted
 
 
 class RowByRow(BlockingRunner):
@@ -13,10 +13,12 @@ class RowByRow(BlockingRunner):
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def run(self, inputs: Tensors, interrupt: Interrupt | None = None) -> Tensors:
+    def run(self, inputs: Tensors, interrupt: Interrupt | None = None, wanted: Wanted = None) -> Tensors:
         rows = range(max(map(len, inputs.values())))
         answers = [
-            self._runner.run({name: array[row : row + 1] for name, array in inputs.items()}, interrupt)
+            self._runner.run(
+                {name: array[row : row + 1] for name, array in inputs.items()}, interrupt, wanted
+            )
             for row in rows
         ]
         if any(array.shape[:1] != (1,) for answer in answers for array in answer.values()):

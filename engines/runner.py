@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from engines.padding import BatchShapes, join_padded
 DEFAULT_CUDA_GRAPHS = 64
 GPU_SLOTS = 2
 """Two, so that one batch uploads while another computes."""
+
+Wanted: TypeAlias = Collection[str] | None
+"""The names of the outputs that a run returns, at least one. None stands for all of them."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,16 @@ class Runner(ABC):
 
     @abstractmethod
     def submit(
-        self, parts: Sequence[Tensors], interrupt: Interrupt | None = None, shapes: BatchShapes | None = None
+        self,
+        parts: Sequence[Tensors],
+        interrupt: Interrupt | None = None,
+        shapes: BatchShapes | None = None,
+        wanted: Wanted = None,
     ) -> None:
         """Starts one batch: the parts, joined on axis 0. If this raises, there is nothing to collect.
 
         With `shapes`, the batch is padded to those, and its outputs have the added rows and positions too.
+        An output that is not `wanted` is neither copied to the host nor returned.
         Work on the CPU raises RunStoppedError once `interrupt` is set.
         """
 
@@ -88,8 +96,8 @@ class Runner(ABC):
         A server calls this once it has answered the callers of the batch that it collected.
         """
 
-    def run(self, inputs: Tensors, interrupt: Interrupt | None = None) -> Tensors:
-        self.submit([inputs], interrupt)
+    def run(self, inputs: Tensors, interrupt: Interrupt | None = None, wanted: Wanted = None) -> Tensors:
+        self.submit([inputs], interrupt, wanted=wanted)
         return self.collect()
 
     def __enter__(self) -> Self:
@@ -105,10 +113,14 @@ class BlockingRunner(Runner):
     _outputs: Tensors
 
     @abstractmethod
-    def run(self, inputs: Tensors, interrupt: Interrupt | None = None) -> Tensors: ...
+    def run(self, inputs: Tensors, interrupt: Interrupt | None = None, wanted: Wanted = None) -> Tensors: ...
 
     def submit(
-        self, parts: Sequence[Tensors], interrupt: Interrupt | None = None, shapes: BatchShapes | None = None
+        self,
+        parts: Sequence[Tensors],
+        interrupt: Interrupt | None = None,
+        shapes: BatchShapes | None = None,
+        wanted: Wanted = None,
     ) -> None:
         if shapes is not None:
             inputs = {
@@ -119,7 +131,7 @@ class BlockingRunner(Runner):
             inputs = parts[0]
         else:
             inputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        self._outputs = self.run(inputs, interrupt)
+        self._outputs = self.run(inputs, interrupt, wanted)
 
     def collect(self) -> Tensors:
         outputs, self._outputs = self._outputs, {}

@@ -3,15 +3,30 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from engines.datatypes import Tensors
 from engines.errors import InnerRangeError, InputError, RunMemoryBusyError
 from engines.host_memory import run_memory_error
 from engines.plan import Segment
-from engines.runner import BlockingRunner, Interrupt, Runner
+from engines.runner import BlockingRunner, Interrupt, Runner, Wanted
 from engines.signature import Signature
 
 logger = logging.getLogger("trtserve")
+
+_MAX_CACHED_ROUTES = 64
+
+
+class _Step(NamedTuple):
+    """A segment that leads to some of the wanted outputs."""
+
+    segment: Segment
+    runner: Runner
+    wanted: frozenset[str]
+    """The segment's outputs that the caller or a later step reads."""
+    last_used: frozenset[str]
+    """The segment's inputs that nothing reads after it."""
 
 
 class SegmentedRunner(BlockingRunner):
@@ -27,21 +42,19 @@ class SegmentedRunner(BlockingRunner):
         self._output_names = list(signature.output_by_name)
         self._segments = segments
         self.warm_up_runs = max((runner.warm_up_runs for _, runner in segments), default=1)
-        last_reader = {name: n for n, (s, _) in enumerate(segments) for name in s.signature.input_by_name}
-        self._last_used: list[list[str]] = [[] for _ in segments]
-        for name in last_reader.keys() - signature.output_by_name.keys():
-            self._last_used[last_reader[name]].append(name)
+        self._all_outputs = frozenset(self._output_names)
+        self._route_to = lru_cache(_MAX_CACHED_ROUTES)(partial(_route_to, segments=segments))
 
-    def run(self, inputs: Tensors, interrupt: Interrupt | None = None) -> Tensors:
-        known = dict(inputs)
-        for (segment, runner), last_used in zip(self._segments, self._last_used, strict=True):
+    def run(self, inputs: Tensors, interrupt: Interrupt | None = None, wanted: Wanted = None) -> Tensors:
+        known, names = dict(inputs), self._all_outputs if wanted is None else frozenset(wanted)
+        for segment, runner, step_wanted, last_used in self._route_to(names):
             given = {name: known[name] for name in segment.signature.input_by_name}
             # Checked also where the CPU stands in for TensorRT, so that the limits are the same.
             if segment.backend == "tensorrt" and (miss := _miss(segment.signature, given)):
                 known.clear()
-                return self._run_original(inputs, interrupt, miss)
+                return self._run_original(inputs, interrupt, wanted, miss)
             try:
-                known.update(runner.run(given, interrupt))
+                known.update(runner.run(given, interrupt, step_wanted))
             except RunMemoryBusyError as error:
                 # To the segment, this run's earlier tensors looked like another request's. The arena rounds
                 # a block up to a power of two, so a tensor may hold twice its size.
@@ -49,7 +62,11 @@ class SegmentedRunner(BlockingRunner):
                 raise run_memory_error(error.held_bytes - own_bytes) from None
             for name in last_used:
                 del known[name]
-        return {name: known[name].copy() if name in inputs else known[name] for name in self._output_names}
+        return {
+            name: known[name].copy() if name in inputs else known[name]
+            for name in self._output_names
+            if name in names
+        }
 
     def capture_graphs(self) -> None:
         for _, runner in self._segments:
@@ -65,7 +82,9 @@ class SegmentedRunner(BlockingRunner):
             if self._original is not None:
                 stack.callback(self._original.close)
 
-    def _run_original(self, inputs: Tensors, interrupt: Interrupt | None, miss: str) -> Tensors:
+    def _run_original(
+        self, inputs: Tensors, interrupt: Interrupt | None, wanted: Wanted, miss: str
+    ) -> Tensors:
         if self._open_original is None:
             raise InnerRangeError(
                 f"{miss}; build for this shape with `shape`, or with `fallback` and `grow` on"
@@ -75,7 +94,18 @@ class SegmentedRunner(BlockingRunner):
             logger.warning(
                 "%s, so ONNX Runtime answers such requests; build for this shape with `shape`", miss
             )
-        return self._original.run(inputs, interrupt)
+        return self._original.run(inputs, interrupt, wanted)
+
+
+def _route_to(outputs: frozenset[str], segments: Sequence[tuple[Segment, Runner]]) -> list[_Step]:
+    """Returns the steps that lead to these outputs, in the order in which they run."""
+    needed, steps = outputs, []
+    for segment, runner in reversed(segments):
+        if wanted := needed.intersection(segment.signature.output_by_name):
+            inputs = frozenset(segment.signature.input_by_name)
+            steps.append(_Step(segment, runner, wanted, inputs - needed))
+            needed |= inputs
+    return steps[::-1]
 
 
 def _miss(signature: Signature, given: Tensors) -> str | None:

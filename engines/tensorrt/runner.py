@@ -10,7 +10,7 @@ from engines.cuda.adapters import shared_device
 from engines.datatypes import Tensors
 from engines.errors import DeviceError, PlanError
 from engines.padding import BatchShapes
-from engines.runner import Interrupt, Runner, RunnerOptions
+from engines.runner import Interrupt, Runner, RunnerOptions, Wanted
 from engines.signature import Signature
 from engines.tensorrt.engine import Engine
 from engines.tensorrt.graph_cache import GraphCache
@@ -40,10 +40,14 @@ class TensorRTRunner(Runner):
             self._owned = owned.pop_all()
 
     def submit(
-        self, parts: Sequence[Tensors], interrupt: Interrupt | None = None, shapes: BatchShapes | None = None
+        self,
+        parts: Sequence[Tensors],
+        interrupt: Interrupt | None = None,
+        shapes: BatchShapes | None = None,
+        wanted: Wanted = None,
     ) -> None:
         with self._device:
-            self._idle[0].start(parts, shapes)
+            self._idle[0].start(parts, shapes, wanted)
         self._busy.append(self._idle.popleft())
 
     def collect(self) -> Tensors:

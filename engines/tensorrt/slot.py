@@ -14,6 +14,7 @@ from engines.datatypes import DataType, Tensors
 from engines.errors import DeviceError, InputError
 from engines.padding import BatchShapes
 from engines.profiles import choose_profile, smallest_first
+from engines.runner import Wanted
 from engines.signature import Signature
 from engines.tensorrt.context import BoundContext
 from engines.tensorrt.engine import Engine
@@ -39,6 +40,8 @@ class Slot:
         self._plain: dict[int, BoundContext] = {}
         """Each profile's context for launches without a CUDA graph, since switching a context's profile is slow."""
         self._key: Hashable = None
+        self._downloads: dict[str, Buffer] = {}
+        """The outputs that the last batch brought to the host. The others' pinned bytes are an earlier batch's."""
         self._moves = 0
         self._no_capture_until = 0.0
         self.capture_is_due = False
@@ -48,7 +51,8 @@ class Slot:
             self._allocate(signature)
             self._owned = self._owned.pop_all()
 
-    def start(self, parts: Sequence[Tensors], shapes: BatchShapes | None) -> None:
+    def start(self, parts: Sequence[Tensors], shapes: BatchShapes | None, wanted: Wanted) -> None:
+        """Queues one batch. No CUDA graph holds a copy, so a shape's graph serves any `wanted` outputs."""
         if self.capture_is_due:
             self.capture()
         for name, buffer in self._inputs.items():
@@ -58,13 +62,16 @@ class Slot:
             plain = self._plain[self._profile_index()]
             launcher = Launcher(plain, plain.enqueue)
         launcher.bound.bind(self._key)
-        self._queue(self._inputs.values(), launcher.launch)
+        self._downloads = self._outputs
+        if wanted is not None:
+            self._downloads = {name: buffer for name, buffer in self._outputs.items() if name in wanted}
+        self._queue(self._inputs.values(), launcher.launch, self._downloads.values())
 
     def finish(self) -> Tensors:
         self._device.sleep_until(self._finished)
         if self._graphs.count(self._key) and not self._plain[self._profile_index()].has_sizes_from_data:
             self.capture_is_due = time.monotonic() >= self._no_capture_until
-        return {name: buffer.read() for name, buffer in self._outputs.items()}
+        return {name: buffer.read() for name, buffer in self._downloads.items()}
 
     def capture(self) -> None:
         """Keeps a CUDA graph for the shapes of the batch that has just finished."""
@@ -161,14 +168,16 @@ class Slot:
             raise
         return Launcher(captured, graph.launch)
 
-    def _queue(self, uploads: Iterable[Buffer], launch: Callable[[Stream], None]) -> None:
+    def _queue(
+        self, uploads: Iterable[Buffer], launch: Callable[[Stream], None], downloads: Iterable[Buffer]
+    ) -> None:
         try:
             for buffer in uploads:
                 buffer.upload(self._stream)
             self._device.wait_for(self._turn, self._stream)
             launch(self._stream)
             self._device.record(self._turn, self._stream)
-            for buffer in self._outputs.values():
+            for buffer in downloads:
                 buffer.download(self._stream)
             self._device.record(self._finished, self._stream)
         except BaseException:
@@ -178,12 +187,20 @@ class Slot:
     def _check_replay(self, launch: Callable[[Stream], None]) -> None:
         """Replays the last batch, whose inputs are still on the device, and expects the same outputs.
 
-        The outputs are overwritten first, or a graph that wrote nothing would pass.
+        Every output is compared, since a later batch may want any of them. The outputs are overwritten first,
+        or a graph that wrote nothing would pass.
         """
+        if left_on_device := [
+            buffer for name, buffer in self._outputs.items() if name not in self._downloads
+        ]:
+            for buffer in left_on_device:
+                buffer.download(self._stream)
+            self._device.record(self._finished, self._stream)
+            self._device.sleep_until(self._finished)
         expected = {name: buffer.read().tobytes() for name, buffer in self._outputs.items()}
         for buffer in self._outputs.values():
             buffer.invert()
-        self._queue(self._outputs.values(), launch)
+        self._queue(self._outputs.values(), launch, self._outputs.values())
         self._device.sleep_until(self._finished)
         for name, buffer in self._outputs.items():
             if buffer.read().tobytes() != expected[name]:

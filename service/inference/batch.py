@@ -18,10 +18,11 @@ logger = logging.getLogger("trtserve")
 class Run:
     """One execution of a batch. A worker thread makes it, and the event loop may interrupt it."""
 
-    __slots__ = ("batch", "interrupt", "layout")
+    __slots__ = ("batch", "interrupt", "layout", "outputs")
 
     def __init__(self, batch: Sequence[QueuedRequest], layout: Layout | None = None) -> None:
         self.batch, self.layout, self.interrupt = batch, layout, Interrupt()
+        self.outputs = _outputs_to_fetch(batch, layout)
 
     def stop_if_unwanted(self) -> None:
         """Interrupts the run if no caller waits for it any more."""
@@ -34,10 +35,10 @@ class Run:
             shapes = self.layout.shapes
             for floor in self.layout.signature.floors:  # Each request met them, and the padded batch may not.
                 floor.check(shapes)
-        runner.submit([request.inputs for request in self.batch], self.interrupt, shapes)
+        runner.submit([request.inputs for request in self.batch], self.interrupt, shapes, self.outputs)
 
     def split_outputs(self, outputs: Tensors, started_at: float) -> None:
-        """Gives each request the rows of the outputs that belong to it, cut to its own length."""
+        """Gives each request the rows that belong to it of the outputs that it wants, cut to its own length."""
         batch, finished_at = self.batch, time.perf_counter()
         own_rows = sum([request.rows for request in batch])
         rows, length, padding = own_rows, batch[0].length, None
@@ -56,6 +57,10 @@ class Run:
                 own = trim(padding, own, request.length)
                 if may_hold_nan and holds_nan(own):
                     raise DeviceError("the answer to a padded request holds a NaN")
+            if (
+                request.outputs is not None
+            ):  # A view of another request's output would keep all of it in memory.
+                own = {name: array for name, array in own.items() if name in request.outputs}
             request.outcome = InferResult(
                 own, request.rows, own_rows, request.arrived_at, started_at, finished_at
             )
@@ -99,6 +104,25 @@ def _run_again(runner: Runner, run: Run, start: Callable[[Run], None], padder: P
         run.split_outputs(runner.collect(), started_at)
     except Exception as error:
         recover(runner, run, error, start, padder)
+
+
+def _outputs_to_fetch(batch: Sequence[QueuedRequest], layout: Layout | None) -> frozenset[str] | None:
+    """Returns the outputs that any of the requests wants, or None for all of them.
+
+    An integer or a boolean cannot show a NaN that padding caused. So if a padded request wants one, the
+    floating-point outputs are fetched too, for `split_outputs` to check.
+    """
+    names = set[str]()
+    for request in batch:
+        if request.outputs is None:
+            return None
+        names.update(request.outputs)
+    if layout is not None:
+        floats = {spec.name for spec in layout.signature.outputs if spec.type.kind == "float"}
+        padded = (request for request in batch if request.length != layout.length)
+        if not all(floats.issuperset(request.outputs or ()) for request in padded):
+            names |= floats
+    return frozenset(names)
 
 
 def _check_sizes(

@@ -62,6 +62,7 @@ class EngineModel:
         models."""
         self.signature = program.signature
         self._takes_strings = self.signature.takes_strings
+        self._output_count = len(self.signature.outputs)
         self._name, self._counts, self._loop, self._lost = name, counts, loop, lost
         self._run_timeout_s = settings.run_timeout or math.inf
         self._stuck_after_s = self._run_timeout_s + (_GPU_GRACE_S if program.uses_gpu else _CPU_GRACE_S)
@@ -128,8 +129,9 @@ class EngineModel:
         for array in arrays:
             size_bytes += array.nbytes
         rows = len(next(iter(arrays))) if self.signature.batching else 1
-        if size_bytes <= self._inline_bytes:
-            outputs = self._runner.run(request.inputs)  # A CPU runner allows this beside its worker thread.
+        wanted = request.outputs if 0 < len(request.outputs) < self._output_count else None
+        if size_bytes <= self._inline_bytes:  # A CPU runner allows this beside its worker thread.
+            outputs = self._runner.run(request.inputs, None, wanted)
             finished_at = perf_counter()
             self._count_batch(rows, request.inputs, finished_at - arrived_at)
             done(InferResult(outputs, rows, rows, arrived_at, arrived_at, finished_at))
@@ -137,7 +139,9 @@ class EngineModel:
         if self._abandoned_because is not None:
             raise UnavailableError(self._abandoned_because)
         group, length = self._grouper.group_and_length(request, rows) if self._grouper else (None, 0)
-        queued = QueuedRequest(request.inputs, rows, group, size_bytes, arrived_at, request.deadline, length)
+        queued = QueuedRequest(
+            request.inputs, rows, group, size_bytes, arrived_at, request.deadline, length, wanted
+        )
         self._queue.put(queued)
         self._callers[queued] = done
         if request.deadline < math.inf:

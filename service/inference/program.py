@@ -10,7 +10,7 @@ from engines.datatypes import Tensors
 from engines.errors import InputError, RunStoppedError
 from engines.loading import open_original, open_runner, run_original_once
 from engines.plan import Plan
-from engines.runner import BlockingRunner, Interrupt, Runner, RunnerOptions
+from engines.runner import BlockingRunner, Interrupt, Runner, RunnerOptions, Wanted
 from engines.signature import Signature
 
 _TRIAL_LIMIT_S = 600
@@ -52,11 +52,11 @@ class _OpenedAtFirstRun(BlockingRunner):
         self._survives: dict[frozenset[tuple[str, int]], bool] = {}
         """By the axes that were empty."""
 
-    def run(self, inputs: Tensors, interrupt: Interrupt | None = None) -> Tensors:
+    def run(self, inputs: Tensors, interrupt: Interrupt | None = None, wanted: Wanted = None) -> Tensors:
         self._check_empty_axes(inputs, interrupt)
         if self._runner is None:
             self._runner = open_original(self._plan)
-        return self._runner.run(inputs, interrupt)
+        return self._runner.run(inputs, interrupt, wanted)
 
     def _check_empty_axes(self, inputs: Tensors, interrupt: Interrupt | None) -> None:
         """Tries each new pattern of empty axes in another process. Several operators abort the process on one."""

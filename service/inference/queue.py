@@ -10,6 +10,7 @@ from itertools import chain, islice
 from operator import attrgetter
 
 from engines.datatypes import Tensors
+from engines.runner import Wanted
 from service.errors import UnavailableError
 from service.inference.forming import lengths_to_join
 from service.inference.request import InferResult
@@ -32,6 +33,7 @@ class QueuedRequest:
     """The queue drops a request that has not started by this time. Whoever set the time answers the caller."""
     length: int = 0
     """The size of the axis that may be padded, or 0 if the request must not be padded along one."""
+    outputs: Wanted = None
     is_wanted: bool = True
     """False once the caller has left, or has been sent an error."""
     is_taken: bool = False

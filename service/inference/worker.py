@@ -216,7 +216,9 @@ class Pump:
 
 
 def _size(run: Run) -> Hashable:
+    """Returns what a run's duration depends on: the shapes of its inputs, and the outputs that it downloads."""
     first = run.batch[0]
     if run.layout is not None:
-        return first.group, run.layout.rows, run.layout.length
-    return first.group or first.size_bytes, sum([request.rows for request in run.batch]), first.length
+        return first.group, run.layout.rows, run.layout.length, run.outputs
+    rows = sum([request.rows for request in run.batch])
+    return first.group or first.size_bytes, rows, first.length, run.outputs

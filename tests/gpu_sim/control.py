@@ -43,6 +43,7 @@ _Ledger = _struct(
     sticky=c_int64,
     violation_count=c_int64,
     restart_timing=c_int64,
+    downloaded_bytes=c_int64,
     live=c_int64 * len(LIVE),
     timing=_Timing * 8,
     calls=_struct(name=c_char * 48, count=c_int64) * 96,
@@ -84,6 +85,10 @@ class Process:
         """
         return self._call_counts().get(_plain(name), 0)
 
+    def downloaded_bytes(self):
+        """How much the streams copied to the host since the last reset, in a CUDA graph or not."""
+        return self._ledger.downloaded_bytes
+
     def fail(self, name, nth=1, code=1, times=1):
         """Make the `nth` call of `name` from now, and `times` calls in all, fail with a CUresult.
 
@@ -99,12 +104,12 @@ class Process:
         self.fail(name, code=-1)
 
     def reset(self):
-        """Clear faults, sticky errors, violations and call counts."""
+        """Clear faults, sticky errors, violations, call counts and downloaded bytes."""
         for fault in self._ledger.faults:
             fault.times = 0
         for call in self._ledger.calls:
             call.count = 0
-        self._ledger.sticky = self._ledger.violation_count = 0
+        self._ledger.sticky = self._ledger.violation_count = self._ledger.downloaded_bytes = 0
 
     def timing(self):
         """The compute timeline of each device that has executed something since `restart_timing`.
@@ -174,6 +179,10 @@ def violations():
 
 def calls(name):
     return _this_process().calls(name)
+
+
+def downloaded_bytes():
+    return _this_process().downloaded_bytes()
 
 
 def fail(name, nth=1, code=1, times=1):

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from engines.errors import InputError, RunStoppedError
 from engines.runner import BlockingRunner
-from engines.signature import Floor, InputSpec, Padding, Range, Signature
+from engines.signature import Floor, InputSpec, OutputSpec, Padding, Range, Signature
 from service.errors import UnavailableError
 from service.inference.batch import Run, recover
 from service.inference.grouping import Grouper
@@ -87,7 +87,7 @@ def test_the_queue_is_bounded_in_requests_and_in_bytes(limits):
 
 
 class Picky(BlockingRunner):
-    def run(self, inputs, interrupt=None):
+    def run(self, inputs, interrupt=None, wanted=None):
         if 3 in inputs["x"]:
             raise InputError("no threes")
         return {"y": inputs["x"] * 10}
@@ -154,7 +154,7 @@ class Recorder(BlockingRunner):
     def __init__(self, answer):
         self.shapes, self._answer = [], answer
 
-    def run(self, inputs, interrupt=None):
+    def run(self, inputs, interrupt=None, wanted=None):
         self.shapes.append(inputs["x"].shape)
         return {"y": self._answer(inputs["x"])}
 
@@ -219,3 +219,46 @@ def test_a_nan_that_padding_may_have_caused_is_never_an_answer(spreads, shapes):
 
     pump_all(runner := Recorder(answer), PADDED, MIXED[1:2])
     assert runner.shapes == shapes
+
+
+class Labeller(BlockingRunner):
+    """Gives scores that any padding turns to NaN if `is_fragile`, and a label that hides the NaN."""
+
+    def __init__(self, is_fragile):
+        self.runs, self._is_fragile = [], is_fragile
+
+    def run(self, inputs, interrupt=None, wanted=None):
+        x = inputs["x"]
+        self.runs.append((x.shape[1], wanted and sorted(wanted)))
+        y = x * (np.nan if self._is_fragile and not x.all() else 1.0)
+        outputs = {"y": y, "first": y[:, 0], "label": y[:, 0] > 0}
+        return {name: outputs[name] for name in wanted or outputs}
+
+    close = layer_times_ms = None
+
+
+@pytest.mark.parametrize(
+    ("sent", "is_fragile", "runs"),
+    [
+        ([(5, ["first"])], False, [(16, ["first"])]),
+        ([(5, ["first"]), (16, ["label"])], False, [(16, ["first", "label"])]),
+        ([(5, ["first"]), (6, None)], False, [(16, None)]),
+        ([(5, ["first"])], True, [(16, ["first"]), (5, ["first"])]),
+        ([(5, ["label"])], True, [(16, ["first", "label", "y"]), (5, ["label"])]),
+    ],
+)
+def test_a_batch_fetches_what_its_requests_want_and_what_can_show_a_nan(sent, is_fragile, runs):
+    types = {"y": "FP64", "first": "FP64", "label": "BOOL"}
+    signature = structs.replace(PADDED, outputs=tuple(OutputSpec(*each, (-1,)) for each in types.items()))
+    queue, runner = BatchQueue(8, 100, 1 << 20), Labeller(is_fragile)
+    waiting = [QueuedRequest(masked([[1] * n]), 1, (), 100, 0, length=n, outputs=names) for n, names in sent]
+    for request in waiting:
+        queue.put(request)
+    queue.close()
+    pump = Pump(runner, queue, CurrentRun(), len, pytest.fail, Padder(signature, 1e6, uses_buckets=True))
+    while pump.step():
+        pass
+    assert runner.runs == runs
+    for request in waiting:
+        assert list(request.outcome.outputs) == list(request.outputs or types)
+        assert all((array > 0).all() for array in request.outcome.outputs.values())

@@ -115,7 +115,7 @@ class Clocked(BlockingRunner):
     def __init__(self, cost_s):
         self.now_s, self._cost_s, self._runs = 0.0, cost_s, 0
 
-    def run(self, inputs, interrupt=None):
+    def run(self, inputs, interrupt=None, wanted=None):
         self._runs += 1
         self.now_s += self._cost_s(inputs["x"].size, self._runs)
         return {}

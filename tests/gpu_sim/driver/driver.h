@@ -24,7 +24,7 @@ typedef enum {
 } Kind;
 
 typedef struct {
-    int64_t initialised, sticky, violation_count, restart_timing;
+    int64_t initialised, sticky, violation_count, restart_timing, downloaded_bytes;
     int64_t live[LIVE_KINDS];
     struct {
         double busy_s, first_start_s, last_finish_s;

@@ -93,6 +93,7 @@ static void schedule(Stream *stream, const Work *work) {
 
 int submit(Stream *stream, Work *work) {
     if (stream->capture) return capture_work(stream->capture, work);
+    if (work->type == DOWNLOAD) ledger->downloaded_bytes += work->uses[0].size;
     if (work->type == WAIT) {
         stream->ready_s = later(stream->ready_s, work->after.time_s);
     } else {
