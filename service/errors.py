@@ -1,8 +1,12 @@
 """Why the server refuses or fails a request. Each front end maps these to its own status codes."""
 
+import logging
 from typing import Literal, TypeAlias
 
-from engines.errors import TrtserveError
+from engines.errors import HostError, TrtserveError
+from engines.files import describe_error, is_disk_full, is_read_only
+
+logger = logging.getLogger("trtserve")
 
 ErrorCode: TypeAlias = Literal[
     "UNKNOWN",
@@ -74,3 +78,15 @@ class ModelError(TrtserveError):
     def __init__(self, message: str, code: ErrorCode = "INTERNAL") -> None:
         super().__init__(message)
         self.code = code
+
+
+def error_for_caller(error: Exception) -> TrtserveError:
+    """Returns the error that a caller is told of. An OSError or an unexpected error is logged, and replaced."""
+    if isinstance(error, OSError):
+        logger.error("a request failed: %s", error)
+        is_storage = is_disk_full(error) or is_read_only(error)
+        return (StorageError if is_storage else HostError)(describe_error(error))
+    if not isinstance(error, TrtserveError):
+        logger.error("a request failed unexpectedly", exc_info=error)
+        return TrtserveError(f"the server failed unexpectedly ({type(error).__name__}); see its log")
+    return error

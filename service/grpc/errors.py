@@ -1,12 +1,9 @@
 """The one table from error to gRPC status."""
 
-import logging
-
 from grpc import StatusCode
 
 from converters.errors import CancelledError, ConversionError, OptionError
 from engines.errors import DeviceLostError, HostError, InputError, TrtserveError
-from engines.files import describe_error, is_disk_full, is_read_only
 from service.errors import (
     BatchTimeoutError,
     CallerLeftError,
@@ -20,9 +17,8 @@ from service.errors import (
     TooLargeError,
     UnauthorizedError,
     UnavailableError,
+    error_for_caller,
 )
-
-logger = logging.getLogger("trtserve")
 
 
 class UnsupportedError(TrtserveError):
@@ -64,13 +60,7 @@ _MAX_MESSAGE_BYTES = 2000
 
 def error_status(error: Exception) -> tuple[StatusCode, str]:
     """Returns the code and the text that report an error. An unexpected error is also logged."""
-    if isinstance(error, OSError):
-        logger.error("a request failed: %s", error)
-        is_storage = is_disk_full(error) or is_read_only(error)
-        error = (StorageError if is_storage else HostError)(describe_error(error))
-    if not isinstance(error, TrtserveError):
-        logger.error("a request failed unexpectedly", exc_info=error)
-        return StatusCode.INTERNAL, f"the server failed unexpectedly ({type(error).__name__}); see its log"
+    error = error_for_caller(error)
     if isinstance(error, ModelError):
         code = _MODEL_CODES[error.code]
     else:

@@ -1,13 +1,11 @@
 """The one table from error to HTTP status."""
 
-import logging
 from typing import TypeAlias
 
 import msgspec
 
 from converters.errors import CancelledError, ConversionError, OptionError
-from engines.errors import DeviceLostError, HostError, InputError, TrtserveError
-from engines.files import describe_error, is_disk_full, is_read_only
+from engines.errors import DeviceLostError, HostError, InputError
 from service.errors import (
     BatchTimeoutError,
     CallerLeftError,
@@ -23,9 +21,8 @@ from service.errors import (
     TooLargeError,
     UnauthorizedError,
     UnavailableError,
+    error_for_caller,
 )
-
-logger = logging.getLogger("trtserve")
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -62,18 +59,11 @@ _EXTRA_HEADERS = {
 
 def error_response(error: Exception) -> tuple[int, Headers, bytes]:
     """Returns the status, headers and body that report an error. An unexpected error is also logged."""
-    if isinstance(error, OSError):
-        logger.error("a request failed: %s", error)
-        is_storage = is_disk_full(error) or is_read_only(error)
-        error = (StorageError if is_storage else HostError)(describe_error(error))
+    error = error_for_caller(error)
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     if isinstance(error, ModelError):
         status = _MODEL_STATUSES.get(error.code, 400)
-    message = str(error)
-    if not isinstance(error, TrtserveError):
-        logger.error("a request failed unexpectedly", exc_info=error)
-        message = f"the server failed unexpectedly ({type(error).__name__}); see its log"
     headers = [(b"content-type", b"application/json")]
     if status in _EXTRA_HEADERS:
         headers.append(_EXTRA_HEADERS[status])
-    return status, headers, msgspec.json.encode({"error": message})
+    return status, headers, msgspec.json.encode({"error": str(error)})
