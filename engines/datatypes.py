@@ -27,6 +27,11 @@ class DataType:
         return self.dtype.type.__module__ == "numpy"
 
     @property
+    def is_whole_byte_number(self) -> bool:
+        """Whether each value is a number that fills whole bytes, so that raw bytes can be read as an array."""
+        return self.kind in ("int", "float") and self.bits >= 8
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The smallest and largest value of an integer type."""
         info = ml_dtypes.iinfo(self.dtype)

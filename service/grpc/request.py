@@ -181,8 +181,7 @@ def check_envelope(envelope: bytes, signature: Signature) -> ParsedRequest:
             raise RequestError(
                 f"input {name!r} has `contents`, and the request has raw_input_contents; use one for all inputs"
             )
-        is_number = spec.type.kind in ("int", "float") and spec.type.bits >= 8
-        in_place_bytes = spec.type.size_bytes(math.prod(shape)) if is_number else None
+        in_place_bytes = spec.type.size_bytes(math.prod(shape)) if spec.type.is_whole_byte_number else None
         fields[name] = Field(name, spec.type, shape, position, in_place_bytes)
     parameters = {key: _value(each) for key, each in request.parameters.items() if key != _STREAM_PARAMETER}
     return ParsedRequest(

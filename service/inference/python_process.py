@@ -30,9 +30,7 @@ _MAX_LINE_BYTES = 1 << 16
 _PRINTED_BYTES_A_TURN = 512
 """Logging more lines than these in one turn of the event loop would hold up other models' requests."""
 _REAP_EVERY_S = 0.005
-_PLAIN_DTYPES = {
-    name: each.dtype for name, each in BY_NAME.items() if each.kind in ("int", "float") and each.bits >= 8
-}
+_PLAIN_DTYPES = {name: each.dtype for name, each in BY_NAME.items() if each.is_whole_byte_number}
 
 
 def packed(tensors: Tensors) -> list[Packed]:

@@ -60,8 +60,7 @@ def check_request(request: InferenceRequest, signature: Signature) -> ParsedRequ
             raise RequestError(f"input {entry.name!r} must set exactly one of `data` and `binary_data_size`")
         binary = slice(at, at := at + (size or 0))
         count = math.prod(entry.shape)
-        is_number = spec.type.kind in ("int", "float") and spec.type.bits >= 8
-        is_in_place = is_number and size == spec.type.size_bytes(count)
+        is_in_place = spec.type.is_whole_byte_number and size == spec.type.size_bytes(count)
         fields[entry.name] = Field(
             entry.name, spec.type, entry.shape, count, array_number(json), json, binary, is_in_place
         )
