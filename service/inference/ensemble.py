@@ -230,7 +230,7 @@ class _Run:
         own_labels = self._versions[step.member].labels
         for name, tensor in step.outputs.items():
             self._tensors[tensor], self._has_rows[tensor] = outcome.outputs[name], has_rows
-            if labels := own_labels.get(name) or (outcome.labels or {}).get(name):
+            if labels := outcome.labels_of(name, own_labels):
                 self._labels[tensor] = labels
             for reader in self._route.readers[tensor]:
                 self._awaited[reader] -= 1
