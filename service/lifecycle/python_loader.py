@@ -28,7 +28,7 @@ from service.store.records import ModelConfig, VersionRecord
 from service.telemetry.counts import Counts
 from service.telemetry.ledger import Ledger
 from service.triton.declared import declared_wire
-from service.triton.python_config import Placement, completed_config, full_config, placements
+from service.triton.python_config import InstanceSpec, completed_config, full_config, placements
 from service.triton.python_files import Stamps, changed_files, file_stamps
 from service.triton.signature import Wire
 
@@ -169,7 +169,7 @@ def _as_json(config: ModelConfig) -> str:
     return json.dumps(config.document, separators=(",", ":"), ensure_ascii=False)
 
 
-def _arguments(code: Code, config: ModelConfig, place: Placement) -> dict[str, str]:
+def _arguments(code: Code, config: ModelConfig, place: InstanceSpec) -> dict[str, str]:
     return {
         "model_config": _as_json(config),
         "model_instance_kind": place.kind,

@@ -15,7 +15,7 @@ _COMPLETED = ("max_batch_size", "input", "output", "dynamic_batching", "model_tr
 """The settings that Triton takes from `auto_complete_config`. It drops a change to any other."""
 
 
-class Placement(NamedTuple):
+class InstanceSpec(NamedTuple):
     """One instance, as `initialize` is told of it."""
 
     name: str
@@ -51,14 +51,14 @@ def completed_config(name: str, given: dict[str, Any], completed: dict[str, Any]
         raise ConversionError(f"as auto_complete_config left it, {error}") from None
 
 
-def placements(config: dict[str, Any]) -> list[Placement]:
+def placements(config: dict[str, Any]) -> list[InstanceSpec]:
     """Takes a full config. A passive instance would get no request, so it is left out."""
     groups = [group for group in config["instance_group"] if not group["passive"]]
     total = sum(group["count"] * (len(group["gpus"]) or 1) for group in groups)
     if not 1 <= total <= MAX_INSTANCES:
         raise ConversionError(f"instance_group asks for {total} instances; give from 1 to {MAX_INSTANCES}")
     return [
-        Placement(f"{group['name']}_{number}", group["kind"].removeprefix("KIND_"), device_id)
+        InstanceSpec(f"{group['name']}_{number}", group["kind"].removeprefix("KIND_"), device_id)
         for group in groups
         for number in range(group["count"])
         for device_id in group["gpus"] or [0]
