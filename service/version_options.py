@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from converters.options import Flag
+from converters.options import Flag, Options
 from converters.recipe import Recipe
 
 
@@ -38,3 +38,21 @@ class VersionOptions(Recipe, frozen=True):
     @property
     def recipe(self) -> Recipe:
         return Recipe.parse(self.model_dump(include=set(Recipe.model_fields)))
+
+
+class ReleaseOptions(Options, frozen=True):
+    """How one upload is released. These are no part of its version's options, identity or cache key."""
+
+    serve: Flag = Field(
+        True,
+        description="Let the version become the default once it is ready. If off, it is staged: built, verified "
+        "and callable by its number, until it is promoted.",
+    )
+    like_serving: Flag = Field(
+        False,
+        description="Take the options that are not given, and the samples, from the version that serves.",
+    )
+
+
+class UploadFields(ReleaseOptions, VersionOptions, frozen=True):
+    """Every option that an upload's form may carry."""

@@ -6,84 +6,87 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
 
-from converters.errors import ConversionError, OptionError
+from converters.errors import ConversionError
 from converters.process import Progress
 from engines.errors import TrtserveError
-from service.auth import read_token, token_path
-from service.cli.arguments import (
-    add_build_flags,
-    add_flags,
-    add_json_flag,
-    add_model,
-    given,
-    read_model,
-)
+from service.cli.admin_client import add_server_flags, connect, document, get_model, model_name
+from service.cli.arguments import add_build_flags, add_flags, add_model, given, read_model
 from service.cli.display import print_json, print_summary, progress_bar
-from service.errors import RequestError
+from service.cli.release_report import Document, print_serving, print_warnings, why_not_serving
 from service.lifecycle.schedule import MAX_AWAITED_TRIES
-from service.settings import Settings
-from service.store.layout import check_name
-from service.version_options import VersionOptions
+from service.version_options import ReleaseOptions, UploadFields, VersionOptions
 
 _POLL_S = 0.2
 _CHUNK_BYTES = 1 << 20
-_TIMEOUT = httpx.Timeout(600, connect=10)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the name to serve it under")
     add_model(parser)
-    parser.add_argument("--url", default="http://127.0.0.1:8000", help="the server. Default %(default)s")
-    add_json_flag(parser)
-    title = "token (for a server on this machine, the data directory's is the default)"
-    add_flags(parser, Settings, title, only=("admin_token", "data_dir"))
+    add_server_flags(parser)
+    add_flags(parser, ReleaseOptions, "release").add_argument(
+        "--require-serving",
+        action="store_true",
+        help="Exit with 1 unless the new version is the default by the end.",
+    )
     add_build_flags(parser, VersionOptions)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    options = given(arguments, VersionOptions)
-    VersionOptions.parse(options)
-    try:
-        check_name(arguments.name)
-    except RequestError as error:
-        raise OptionError(str(error)) from None
-    url = arguments.url.strip() if "://" in arguments.url else f"http://{arguments.url.strip()}"
+def run(arguments: argparse.Namespace) -> int:
+    options = given(arguments, UploadFields)
+    UploadFields.parse(options)
+    name = model_name(arguments)
     source = read_model(arguments)
     files = [("model", label, path) for label, path in {source.name: source.graph, **source.weights}.items()]
     files += [("samples", source.samples.name, source.samples)] if source.samples else []
-    try:
-        headers = {"authorization": f"Bearer {_token(arguments, url)}"}
-        with (
-            httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT) as client,
-            progress_bar() as advance,
-        ):
-            _document(client.get("/admin/engines"))  # A wrong token is found before gigabytes are sent.
-            status = _upload(client, arguments.name, files, options, advance)
-            while status["state"] not in ("ready", "failed"):
-                if status.get("failed_tries", 0) >= MAX_AWAITED_TRIES:
-                    raise _withdraw(client, status)
-                advance(status["stage"] or status["state"], status["progress"])
-                time.sleep(_POLL_S)
-                status = _document(client.get(f"/admin/models/{arguments.name}/versions/{status['version']}"))
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        if isinstance(error, TrtserveError):
-            raise
-        raise TrtserveError(
-            f"cannot talk to {url} ({error}); check --url, and that the server runs"
-        ) from None
-    if status["state"] == "failed":
-        raise ConversionError(f"version {status['version']} failed: {status['error']}")
+    with connect(arguments) as client, progress_bar() as advance:
+        document(client.get("/admin/engines"))  # A wrong token is found before gigabytes are sent.
+        status = _follow_build(client, _upload(client, name, files, options, advance), advance)
+        model = get_model(client, name)
+    status.setdefault("serving", model["serving"])  # An older server does not say.
     if arguments.json:
         print_json(status)
     else:
-        print(f"{status['name']} version {status['version']} is ready")
-        print_summary(status)
+        _print_outcome(model, status, is_like_serving=bool(arguments.like_serving))
+    print_warnings(status)
     if status["error"]:
         print(f"warning: it did not load on the server that answered: {status['error']}", file=sys.stderr)
+    if status["serving"] == status["version"]:
+        return 0
+    outcome = f"version {status['version']} does not serve, since {why_not_serving(model, status)}"
+    if arguments.require_serving:
+        print(f"trtserve push: {outcome}", file=sys.stderr)
+    elif not status.get("staged"):
+        print(f"warning: {outcome}", file=sys.stderr)
+    return int(arguments.require_serving)
+
+
+def _follow_build(client: httpx.Client, status: Any, advance: Progress) -> Any:
+    """Returns a new version's status once it is ready, and any swap to it has ended."""
+    path = f"/admin/models/{status['name']}/versions/{status['version']}"
+    while status["state"] not in ("ready", "failed"):
+        if status.get("failed_tries", 0) >= MAX_AWAITED_TRIES:
+            raise _withdraw(client, status)
+        advance(status["stage"] or status["state"], status["progress"])
+        time.sleep(_POLL_S)
+        status = document(client.get(path))
+    if status["state"] == "failed":
+        raise ConversionError(f"version {status['version']} failed: {status['error']}")
+    return document(client.get(path, params={"wait": True}))
+
+
+def _print_outcome(model: Document, status: Document, *, is_like_serving: bool) -> None:
+    print(f"{status['name']} version {status['version']} is ready")
+    print_summary(status)
+    if inherited := status.get("inherited"):
+        taken = ", ".join(inherited["options"]) or "nothing but defaults"
+        print(f"Taken from version {inherited['version']}: {taken}.")
+    elif is_like_serving:
+        print("No version served, so --like-serving had no options to take.")
+    print_serving(model)
 
 
 def _withdraw(client: httpx.Client, status: Mapping[str, Any]) -> TrtserveError:
@@ -91,18 +94,8 @@ def _withdraw(client: httpx.Client, status: Mapping[str, Any]) -> TrtserveError:
     version, cause = status["version"], status["error"]
     if client.delete(f"/admin/models/{status['name']}/versions/{version}").is_success:
         return TrtserveError(f"version {version} failed, and was deleted: {cause}. Then push it again")
-    return TrtserveError(f"version {version} stays queued, and goes live once it can be built: {cause}")
-
-
-def _token(arguments: argparse.Namespace, url: str) -> str:
-    settings = Settings.from_environment(given(arguments, Settings))
-    if settings.admin_token:
-        return settings.admin_token
-    path = token_path(settings.data_dir)
-    # This machine's token is not sent elsewhere unless the user points at it.
-    if path.exists() and (arguments.data_dir or urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")):
-        return read_token(path)
-    raise OptionError("give the server's token with --admin-token or TRTSERVE_ADMIN_TOKEN")
+    outcome = "is built once it can be" if status.get("staged") else "goes live once it can be built"
+    return TrtserveError(f"version {version} stays queued, and {outcome}: {cause}")
 
 
 def _upload(
@@ -128,7 +121,7 @@ def _upload(
             advance("uploading", min(sent / total, 1))
             yield chunk
 
-    return _document(client.post(request.url, content=counted(), headers=request.headers))
+    return document(client.post(request.url, content=counted(), headers=request.headers))
 
 
 class _LazyFile:
@@ -145,11 +138,3 @@ class _LazyFile:
         with path.open("rb") as file:
             while chunk := file.read(_CHUNK_BYTES):
                 yield chunk
-
-
-def _document(response: httpx.Response) -> Any:
-    document = response.json()
-    if not response.is_success:
-        fault = document.get("error") if isinstance(document, dict) else None
-        raise TrtserveError(f"the server answered {response.status_code}: {fault or response.text[:200]}")
-    return document

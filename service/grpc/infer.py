@@ -64,17 +64,17 @@ class InferenceMethod:
     async def answer(self, request: SplitRequest, began_at: float) -> Answer:
         """Loads the request's version if need be, and counts the outcome against it."""
         leases, name, number = self._inference.leases, request.name, request.number()
-        share = Share(self._inference.inflight, 0)
+        share, served = Share(self._inference.inflight, 0), leases.choose(name, number)
         try:
             share.count(request.size_bytes)
-            served = leases.find(name, number)
             with served.lease() if served else await leases.lease(name, number) as lease:
-                return await self._run(lease.version, request, began_at)
+                served = lease.version
+                return await self._run(served, request, began_at)
         except asyncio.CancelledError:
-            self._inference.count_failure(name, number, CallerLeftError("the call was cancelled"), began_at)
+            self._inference.count_failure(served, CallerLeftError("the call was cancelled"), began_at)
             raise
         except Exception as error:
-            self._inference.count_failure(name, number, error, began_at)
+            self._inference.count_failure(served, error, began_at)
             raise
         finally:
             share.release()

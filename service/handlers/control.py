@@ -211,7 +211,7 @@ class Control:
         if stored.pinned is not None:
             raise ConflictError(
                 f"model {name!r} is pinned to version {stored.pinned}, so a new one would not serve; "
-                f'first PUT {{"version": null}} to /admin/models/{name}/serving'
+                f'first run `trtserve unpin {name}`, or PUT {{"version": null}} to /admin/models/{name}/serving'
             )
         for warning in config.warnings:
             logger.warning("%s: %s", name, warning)
@@ -229,15 +229,17 @@ class Control:
                 f"version_policy cannot choose among stored versions; pin one at /admin/models/{name}/serving"
             )
         stored.check_exists()
-        records = list(stored.versions.values())
+        if not (records := list(stored.released.values())):
+            raise ConflictError(
+                f"model {name!r} has only staged versions; promote one before giving it a config"
+            )
         ready = [record for record in records if record.state == "ready"]
         return StoredLoad([store_config(repository, (ready or records)[-1], config)])
 
 
 def _ensemble_config(stored: StoredModel) -> ModelConfig | None:
     """Returns the config of the version that is the default once the model is loaded, if that is an ensemble."""
-    if not stored.versions:
+    if not stored.released:
         return None
-    ready = [n for n, record in stored.versions.items() if record.state == "ready" and not stored.is_mounted]
-    record = stored.versions[stored.pinned or max(ready or stored.versions)]
+    record = (None if stored.is_mounted else stored.chosen) or stored.released[max(stored.released)]
     return record.config if record.kind == "ensemble" else None

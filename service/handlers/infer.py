@@ -13,7 +13,7 @@ from service.settings import Settings
 
 
 class Inference:
-    """A front end leases a version, decodes for its signature, calls `request`, submits that, and counts."""
+    """A front end chooses a version, decodes for its signature, calls `request`, submits that, and counts."""
 
     def __init__(self, leases: Leases, settings: Settings) -> None:
         self.leases = leases
@@ -45,7 +45,7 @@ class Inference:
             perf_counter() - result.finished_at,
         )
 
-    def count_failure(self, name: str, version: int | None, error: Exception, began_at: float) -> None:
+    def count_failure(self, served: ServedVersion | None, error: Exception, began_at: float) -> None:
         """Counts a failure against the version that the request was meant for, if that is loaded."""
-        if served := self.leases.find(name, version):
+        if served is not None:
             served.counts.failed(failure_reason(error), perf_counter() - began_at)

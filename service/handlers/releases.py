@@ -1,7 +1,7 @@
-"""Adds, lists, pins and deletes versions."""
+"""Adds, lists, promotes and deletes versions."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,23 @@ from typing import Any
 from converters.errors import ConversionError
 from converters.target import Target
 from engines.errors import HostError
-from service.errors import UnavailableError
+from service.errors import ConflictError, UnavailableError
 from service.handlers.status import describe_model, describe_version
+from service.handlers.uploads import add_upload
 from service.lifecycle.grower import Grower
+from service.lifecycle.loaded import LoadedVersion
 from service.lifecycle.manager import ModelManager
-from service.lifecycle.waiting import until_built_or_given_up, until_loaded, until_settled
+from service.lifecycle.waiting import until_built_or_given_up, until_loaded, until_settled, until_swapped
+from service.lifecycle.watcher import wait_for_siblings
 from service.settings import Settings
-from service.store.intake import new_record
+from service.store.interface import changes
 from service.store.layout import check_name
-from service.store.records import VersionRecord
+from service.store.records import Canary, VersionRecord
 from service.store.repository import Repository
+from service.telemetry.ledger import Ledger
 from service.threads import entered_on_own_thread
-from service.version_options import VersionOptions
+
+_SWAP_WAIT_S = 60
 
 
 class Releases:
@@ -31,9 +36,11 @@ class Releases:
         repository: Repository,
         target: Target,
         settings: Settings,
+        siblings: Sequence[Ledger],
     ) -> None:
+        """`siblings` are the ledgers of the server's other workers."""
         self._manager, self._repository, self._target, self._settings = manager, repository, target, settings
-        self._grower = grower
+        self._grower, self._siblings = grower, siblings
 
     async def list_models(self) -> dict[str, Any]:
         await self._manager.refresh_all()
@@ -71,35 +78,53 @@ class Releases:
         return entered_on_own_thread(self._repository.staging())
 
     async def add(
-        self, name: str, staged: Path, files: Sequence[str], options: VersionOptions
+        self, name: str, staged: Path, files: Sequence[str], fields: Mapping[str, Any]
     ) -> VersionRecord:
         """Stores an upload as the model's next version, whose build is then queued."""
         await self.check_may_add(name)
-        draft = new_record(name, 1, files, options, "upload")
-        return await self._manager.change(name, lambda: self._repository.add_version(draft, staged))
+        return await self._manager.change(
+            name, lambda: add_upload(self._repository, name, staged, files, fields)
+        )
 
     async def wait_for_build(self, record: VersionRecord) -> None:
         await until_built_or_given_up(self._manager, self._repository, record)
 
-    async def pin(self, name: str, number: int | None) -> None:
-        """Makes a version the default, or with None the newest ready one.
+    async def wait_for_swap(self, name: str) -> None:
+        await self._manager.refresh(name)
+        await until_swapped(self._manager, name, _SWAP_WAIT_S)
+        await wait_for_siblings(self._siblings)
 
-        The version loads first, so one that cannot load never replaces one that serves.
+    async def choose(self, name: str, number: int | None, canary: Canary | None, *, pin: bool) -> None:
+        """Makes a version the default, or with None the newest that is ready and not staged, and sets the canary.
+
+        Both load first, so one that cannot load never takes a request from one that serves.
         """
-        stored = (await self._manager.refresh(name)).stored
+        status = await self._manager.refresh(name)
+        stored, serving = status.stored, status.serving
         stored.check_changeable()
         stored.check_exists()
         stored.check_intact()
-        ready = [record for record in stored.versions.values() if record.state == "ready"]
+        default = stored.default_for(number, canary)
         with ExitStack() as held:
-            for record in ready[-1:] if number is None else [stored.ready_version(number)]:
-                held.enter_context(self._manager.hold(record))
-                try:
-                    loaded = await until_loaded(self._manager, record)
-                except (ConversionError, HostError) as error:
-                    raise type(error)(f"version {record.version} did not load: {error}") from None
-                self._manager.members.check_fits(loaded, is_default=True)
-            await self._manager.change(name, lambda: self._repository.pin(name, number))
+            if default is not None:
+                tried = canary and await self._load_to_serve(stored.versions[canary.version], held)
+                if serving is None or serving.record.version != default.version:
+                    held.close()  # The new default may need the canary's room, until the old one is unloaded.
+                loaded = await self._load_to_serve(default, held)
+                if tried:
+                    _check_canary(loaded, tried)
+            await self._manager.change(name, lambda: self._repository.choose(name, number, canary, pin=pin))
+        await until_swapped(self._manager, name, _SWAP_WAIT_S)
+
+    async def _load_to_serve(self, record: VersionRecord, held: ExitStack) -> LoadedVersion:
+        """Loads a version for as long as `held` lasts. Raises if it cannot answer for the model's name."""
+        held.enter_context(self._manager.hold(record))
+        try:
+            loaded = await until_loaded(self._manager, record)
+        except (ConversionError, HostError) as error:
+            raise type(error)(f"version {record.version} did not load: {error}") from None
+        self._manager.members.check_fits(loaded, is_default=True)
+        return loaded
 
     async def delete(self, name: str, number: int | None) -> None:
         """Deletes one version, or with None all. Waits a limited time for their requests and builds to end."""
@@ -109,3 +134,13 @@ class Releases:
         numbers = list(stored.versions) if number is None else [stored.version(number).version]
         await self._manager.change(name, lambda: self._repository.remove_versions(name, numbers))
         await until_settled(self._manager, name, self._settings.unload_timeout_s)
+
+
+def _check_canary(default: LoadedVersion, canary: LoadedVersion) -> None:
+    found = changes(default.interface, canary.interface)
+    if breaking := [change.text for change in found if change.breaks_every_request]:
+        raise ConflictError(
+            f"version {canary.record.version} cannot be a canary, since it would refuse every request that is "
+            f"made for version {default.record.version}. {' '.join(breaking)} Call it by its number, and promote "
+            "it once its callers have changed"
+        )

@@ -7,9 +7,11 @@ import msgspec
 
 from converters.job import PLAN_REVISION
 from converters.target import Target
+from service.lifecycle import policy
 from service.lifecycle.grower import Grower
 from service.lifecycle.members import Members
 from service.lifecycle.status import ModelStatus
+from service.store.interface import changes
 from service.store.records import State, VersionRecord
 
 _STATES: dict[str, State] = {"queued": "queued", "verifying": "verifying", "warming": "verifying"}
@@ -22,10 +24,16 @@ def describe_model(status: ModelStatus, target: Target, grower: Grower, members:
     stored, numbers = status.stored, defaultdict[int, list[int]](list)
     for number, record in status.callable_numbers.items():
         numbers[record.version].append(number)
+    canary, default = stored.canary, policy.default_version(stored)
+    previous = stored.newest_ready(below=stored.chosen.version) if stored.chosen else None
     return {
         "name": stored.name,
         "serving": status.serving and status.serving.record.version,
+        "default": default and default.version,
         "pinned": stored.pinned,
+        "previous": previous and previous.version,
+        "canary": canary and {"version": canary.version, "percent": canary.percent},
+        "canary_error": status.canary_fault,
         "unloaded": stored.is_unloaded,
         "read_only": stored.is_mounted,
         "error": stored.damage,
@@ -71,6 +79,9 @@ def _describe(
         "progress": fraction,
         "error": error,
         "failed_tries": failed_tries,
+        "serving": status.serving and status.serving.record.version,
+        "staged": record.version in status.stored.staged,
+        **_comparison(status, record),
         "answers_for": numbers,
         "kind": record.kind,
         "runs_on": _runs_on(record, target),
@@ -79,10 +90,18 @@ def _describe(
         "created": record.created,
         "files": record.files,
         "options": record.options,
+        "inherited": msgspec.to_builtins(record.inherited),
         "growth": grower.describe(record),
         "engine": msgspec.to_builtins(record.engine),
         "verification": msgspec.to_builtins(record.verification),
     }
+
+
+def _comparison(status: ModelStatus, record: VersionRecord) -> dict[str, Any]:
+    if (interface := status.interface(record)) is None or (baseline := status.baseline(record)) is None:
+        return {"warnings": [], "compared_with": None}
+    number, before = baseline
+    return {"warnings": [change.text for change in changes(before, interface)], "compared_with": number}
 
 
 def _runs_on(record: VersionRecord, target: Target) -> str:

@@ -79,6 +79,7 @@ class App:
         path = route_path_under_prefix(self.api, scope) if scope.get("root_path") else scope["path"]
         id_header, match = (_ID, self.ids.choose(headers.get(_ID))), INFERENCE_PATTERN.fullmatch(path)
         request_id.set(id_header[1])
+        head = None
         try:
             if match is None:
                 routed_scope = scope_for(scope, path)
@@ -91,8 +92,11 @@ class App:
                 lines, parts = await self.infer(head, receive, began_at)
                 status, out = 200, header_pairs(lines)
         except Exception as error:
-            if match and (match[2] is None or is_version(match[2])):
-                self.inference.count_failure(match[1], int(match[2]) if match[2] else None, error, began_at)
+            if (
+                match and head is None and (match[2] is None or is_version(match[2]))
+            ):  # The route counts the rest.
+                meant = self.inference.leases.find(match[1], int(match[2]) if match[2] else None)
+                self.inference.count_failure(meant, error, began_at)
             if isinstance(error, CallerLeftError):
                 return self._record(scope, path, CALLER_LEFT, began_at)
             status, out, body = error_response(error)

@@ -28,6 +28,8 @@ class DirectInference:
 
     _head: PlainHead
     _share: Share
+    _chosen: ServedVersion
+    """Set while the body is arriving."""
     _lease: Lease
     _began_at: float
     _id: bytes
@@ -41,7 +43,8 @@ class DirectInference:
     ) -> None:
         """`connections` are all of the worker's. `respond` is given a status, the request's id and the answer."""
         self._gate, self._ids, self._route, self._outcomes = app.gate, app.ids, app.infer, app.outcomes
-        self._inference, self._find, self._respond = app.inference, app.inference.leases.find, respond
+        self._inference, self._leases, self._respond = app.inference, app.inference.leases, respond
+        self._choose = self._leases.choose
         self._cohorts, self._connections = cohorts, connections
         self._pieces: list[bytes] = []
         self.missing_bytes = 0
@@ -56,25 +59,29 @@ class DirectInference:
         if head_bytes < 4 or (plain := read_plain_head(data[:head_bytes])) is None:
             return False
         head, piece = plain.inference, data[head_bytes:]
-        if len(piece) > head.body_bytes or (served := self._find(head.name, head.version)) is None:
+        if len(piece) > head.body_bytes or (served := self._choose(head.name, head.version)) is None:
             return False
         try:
             self._gate.check(INFERENCE_ACCESS, plain.authorization)
             share = self._route.admit(head, served)
             share.count(len(piece))
         except TrtserveError:
+            self._leases.put_back(served, head.version)
             return False
         self._head, self._share, self._began_at = plain, share, began_at
         if len(piece) == head.body_bytes:
             self._submit(served, head.padding + piece)
         else:
-            self._pieces, self.missing_bytes = [piece], head.body_bytes - len(piece)
+            self._chosen, self._pieces, self.missing_bytes = served, [piece], head.body_bytes - len(piece)
         return True
 
     def add(self, data: bytes) -> bool:
         """Takes a read that holds more of the body and nothing else. After False, call `give_back`."""
         head = self._head.inference
-        if len(data) > self.missing_bytes or (served := self._find(head.name, head.version)) is None:
+        if (
+            len(data) > self.missing_bytes
+            or (served := self._leases.confirm(self._chosen, head.version)) is None
+        ):
             return False
         try:
             self._share.count(len(data))
@@ -85,12 +92,15 @@ class DirectInference:
         if not self.missing_bytes:
             body = b"".join([head.padding, *self._pieces])
             self._pieces.clear()
+            del self._chosen
             self._submit(served, body)
         return True
 
     def give_back(self) -> tuple[bytes, float]:
         """Drops a request whose body is arriving. Returns all its bytes so far, and the time when it began."""
         self._share.release()
+        self._leases.put_back(self._chosen, self._head.inference.version)
+        del self._chosen
         pieces, self._pieces, self.missing_bytes = self._pieces, [], 0
         return b"".join([self._head.text, *pieces]), self._began_at
 
@@ -99,8 +109,9 @@ class DirectInference:
         if self._handle is not None:
             self._handle.cancel()
         if self.is_running:
+            self._count_failure(CallerLeftError("the caller disconnected"))
             self._release()
-            self._record(CALLER_LEFT, CallerLeftError("the caller disconnected"))
+            self._record(CALLER_LEFT)
 
     def _submit(self, served: ServedVersion, body: bytes) -> None:
         plain = self._head
@@ -113,15 +124,17 @@ class DirectInference:
         )
 
     def _answer(self, outcome: Response | Exception) -> None:
-        self._release()
         if isinstance(outcome, Exception):
+            self._count_failure(outcome)
+            self._release()
             token = request_id.set(self._id)
             status, headers, body = error_response(outcome)
             request_id.reset(token)
-            self._record(status, outcome)
+            self._record(status)
             return self._respond(status, self._id, (header_lines(headers), [body]))
+        self._release()
         if self._outcomes.logs_all:
-            self._record(200, None)
+            self._record(200)
         return self._respond(200, self._id, outcome)
 
     def _release(self) -> None:
@@ -130,10 +143,10 @@ class DirectInference:
         self._share.release()
         self._handle, self.is_running = None, False
 
-    def _record(self, status: int, error: Exception | None) -> None:
-        if error is not None:
-            head = self._head.inference
-            self._inference.count_failure(head.name, head.version, error, self._began_at)
+    def _count_failure(self, error: Exception) -> None:
+        self._inference.count_failure(self._lease.version, error, self._began_at)
+
+    def _record(self, status: int) -> None:
         token = request_id.set(self._id)  # One callback may answer a whole batch, so the id must not stay.
         self._outcomes.record("POST", self._head.path, status, self._began_at)
         request_id.reset(token)

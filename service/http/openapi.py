@@ -18,7 +18,7 @@ from service.http.routes.infer import INFERENCE_ACCESS
 from service.http.routes.repository import IndexBody
 from service.http.routes.upload_check import PlannedUpload
 from service.settings import Settings
-from service.version_options import VersionOptions
+from service.version_options import UploadFields
 
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 _TOKENS = {
@@ -105,7 +105,7 @@ def _security(access: Access, has_api_key: bool) -> list[dict[str, list[str]]]:
 
 
 def _upload_schema() -> dict[str, Any]:
-    options = {name: _option_schema(name) for name in VersionOptions.model_fields}
+    options = {name: _option_schema(name) for name in UploadFields.model_fields}
     file = {"type": "string", "format": "binary"}
     files = {"model": {"type": "array", "items": file}, "samples": file}
     return {"type": "object", "required": ["model"], "properties": options | files}
@@ -113,9 +113,9 @@ def _upload_schema() -> dict[str, Any]:
 
 def _option_schema(name: str) -> dict[str, Any]:
     """Choices are examples, not an enum, since other spellings are read too."""
-    field = VersionOptions.model_fields[name]
+    field = UploadFields.model_fields[name]
     schema: dict[str, Any] = {"description": field.description, "type": "string"}
-    if VersionOptions.is_repeatable(name):
+    if UploadFields.is_repeatable(name):
         return schema | {"type": "array", "items": {"type": "string"}}
     if field.annotation is bool:
         return schema | {"examples": ["true", "false"], "default": str(field.default).lower()}

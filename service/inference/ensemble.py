@@ -21,6 +21,7 @@ from service.telemetry.counts import Counts
 
 MAX_NESTING = 16
 _MAX_CACHED_ROUTES = 64
+_MAX_CACHED_FITS = 8
 
 Versions: TypeAlias = Mapping[Member, ServedVersion]
 
@@ -48,8 +49,8 @@ class EnsembleModel:
         self._runs: set[_Run] = set()
         self._abandoned_because: str | None = None
         self._first_mismatch = first_mismatch
-        self._fitting: list[Signature] = []
-        """The members' signatures when they last fitted the steps."""
+        self._fitting = deque[list[Signature]](maxlen=_MAX_CACHED_FITS)
+        """The members' signatures that lately fitted the steps. With a canary, requests differ in these."""
 
     @property
     def waiting(self) -> int:
@@ -86,10 +87,10 @@ class EnsembleModel:
     def mismatch(self, versions: Versions) -> str | None:
         """Says why these versions do not fit the steps, as the one that follows a deleted version may not."""
         signatures = [versions[member].model.signature for member in self.members]
-        if signatures != self._fitting:
+        if signatures not in self._fitting:
             if text := self._first_mismatch(dict(zip(self.members, signatures, strict=True))):
                 return text
-            self._fitting = signatures
+            self._fitting.appendleft(signatures)
         return None
 
     def _resolve(self, found: dict[Member, ServedVersion], depth: int) -> Member | None:
@@ -101,7 +102,7 @@ class EnsembleModel:
         for member in self.members:
             if member in found:
                 continue
-            if (served := self._leases.find(*member)) is None:
+            if (served := self._leases.choose(*member)) is None:
                 return member
             if isinstance(served.model, EnsembleModel) and (
                 missing := served.model._resolve(found, depth + 1)

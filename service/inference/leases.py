@@ -69,5 +69,14 @@ class Leases(Protocol):
     def find(self, name: str, version: int | None) -> ServedVersion | None:
         """Returns the version if it is loaded. Lease it before the next `await`, or it may be unloaded."""
 
+    def choose(self, name: str, version: int | None) -> ServedVersion | None:
+        """Like `find`, but gives the canary its share. Call this once for each request that is to be run."""
+
+    def confirm(self, chosen: ServedVersion, version: int | None) -> ServedVersion | None:
+        """Returns what `choose` gave before an `await`, or the version that has taken its place since."""
+
+    def put_back(self, chosen: ServedVersion, version: int | None) -> None:
+        """Undoes `choose`, for a request that starts over and so will choose again."""
+
     async def lease(self, name: str, version: int | None) -> Lease:
         """Loads the version if need be. Raises NotFoundError or UnavailableError if it cannot serve."""

@@ -78,7 +78,7 @@ class Calls:
         )
         if len(inputs) < len(tensors):
             self._fail(number, member, RequestError("an input is given twice; keep one"))
-        elif served := self._held[member].version if member in self._held else self._leases.find(*member):
+        elif served := self._held[member].version if member in self._held else self._leases.choose(*member):
             self._start(number, member, served, request)
         else:
             self._keep(asyncio.create_task(self._load_then_start(number, member, request)))

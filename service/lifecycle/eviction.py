@@ -59,7 +59,9 @@ class Evictor:
             (state, key)
             for state in self._states()
             for key in state.spares
-            if key in state.loaded and state.loaded[key].accounts and key not in {state.serving, *state.held}
+            if key in state.loaded
+            and state.loaded[key].accounts
+            and key not in {state.serving, state.canary, *state.held}
         ]
 
     async def _evict(self, victims: Collection[Victim], timeout_s: float | None) -> bool:
@@ -83,5 +85,5 @@ def _may_free_memory_soon(state: ModelState) -> bool:
     return (
         any(drain.loaded.accounts for drain in state.drains)
         or any(job.running and job.running.holds_gpu_memory for job in state.jobs.values())
-        or any(key in state.loaded and key != state.serving for key in state.held)
+        or any(key in state.loaded and key not in (state.serving, state.canary) for key in state.held)
     )

@@ -141,6 +141,7 @@ class Grower:
                     "growth": candidate.growth,
                     "engine": wider.engine,
                     "verification": built.verification,
+                    "interface": wider.interface,
                 }
             await self._manager.change(
                 record.name, partial(self._repository.amend_version, record, **changes)

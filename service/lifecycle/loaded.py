@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec import structs
 
 from converters.converter import Conversion
 from converters.errors import ConversionError
+from converters.job import short_digest
 from converters.report import EngineReport, Verification
 from engines.cuda.budget import Account, GpuBytes
 from engines.plan import Plan
 from engines.signature import Signature
 from service.inference.leases import ServedVersion
 from service.lifecycle.heap import trim_heap_soon
+from service.store.interface import Interface
 from service.store.labels import Labels
 from service.store.records import ModelConfig, VersionRecord
 from service.triton.fitting import completed
@@ -53,6 +56,27 @@ class LoadedVersion:
         if report.padding and (reason := why_unpadded(self.record, self.conversion)):
             return structs.replace(report, padding=False, padding_reason=reason)
         return report
+
+    @cached_property
+    def interface(self) -> Interface:
+        """What callers can notice of this version, for comparing it with another."""
+        accepted, engine = self.served.model.signature, self.engine
+        batch_rows, unbatched = accepted.max_batch_size, accepted.unbatched_reason
+        if engine is not None:
+            unbatched = None if engine.batching else engine.batching_reason
+        is_in_pieces = engine is not None and engine.batching
+        piecewise_rows = self.record.options.get("max_request_rows") if is_in_pieces else None
+        return Interface(
+            inputs=accepted.inputs,
+            outputs=accepted.outputs,
+            engine_dims={spec.name: spec.dims for spec in self.signature.inputs},
+            max_batch_size=batch_rows,
+            max_request_rows=max(batch_rows, piecewise_rows or 0),
+            precision=engine.precision if engine else None,
+            unbatched_reason=unbatched,
+            unpadded_reason=engine.padding_reason if engine and not engine.padding else None,
+            labels={name: short_digest(list(names)) for name, names in self.served.labels.items()},
+        )
 
     @property
     def verification(self) -> Verification | None:

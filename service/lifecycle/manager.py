@@ -6,12 +6,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from converters.converter import Converter
 from converters.errors import CancelledError
+from engines.errors import HostError
 from service.errors import NotFoundError, UnavailableError
 from service.inference.leases import Lease, ServedVersion
 from service.lifecycle import policy
@@ -79,6 +80,24 @@ class ModelManager:
         state = self._models.get(name)
         return state.routes.get(version) if state else None
 
+    def choose(self, name: str, version: int | None) -> ServedVersion | None:
+        if (state := self._models.get(name)) is None:
+            return None
+        if state.split is not None and version is None and state.split.draw():
+            return state.served_canary
+        return state.routes.get(version)
+
+    def confirm(self, chosen: ServedVersion, version: int | None) -> ServedVersion | None:
+        if (state := self._models.get(chosen.id.name)) is None:
+            return None
+        return (
+            state.served_canary if version is None and state.is_canary(chosen) else state.routes.get(version)
+        )
+
+    def put_back(self, chosen: ServedVersion, version: int | None) -> None:
+        if version is None and (state := self._models.get(chosen.id.name)) and state.split is not None:
+            state.split.put_back(state.is_canary(chosen))
+
     async def lease(self, name: str, version: int | None) -> Lease:
         try:
             async with asyncio.timeout(_LOAD_WAIT_S):
@@ -119,7 +138,7 @@ class ModelManager:
         return [ModelStatus(self._models[name]) for name in sorted(self._models)]
 
     def swapping(self) -> list[str]:
-        """Returns the models whose default version is still on its way."""
+        """Returns the models whose default version or canary is still on its way."""
         return [name for name, state in self._models.items() if state.jobs and ModelStatus(state).is_swapping]
 
     @property
@@ -153,6 +172,11 @@ class ModelManager:
         for stored in found.changed:
             self._accept(stored, number)
         return found
+
+    async def forget_ended_canaries(self) -> None:
+        for name in [name for name, state in self._models.items() if state.stored.has_ended_canary]:
+            with suppress(OSError, HostError):  # The disk may be read-only, and the record has no effect.
+                await self.change(name, partial(self._repository.forget_ended_canary, name))
 
     def report_cache_hits(self) -> None:
         """Makes each built version's next load update its record, so that its status shows the cache hit."""
@@ -220,6 +244,7 @@ class ModelManager:
             state.held,
             {key: state.last_used(key) for key in state.spares},
             self.members.numbers_named(state.stored.name),
+            state.canary,
         )
         decision = policy.decide(state.stored, present) if self._is_serving else policy.Decision(None, set())
         if decision.serving is not None and decision.serving != state.serving:
@@ -228,7 +253,9 @@ class ModelManager:
             logger.info("%s version %d is serving, %s", *now.served.id, how)
             for ensemble in self.members.ensembles_of(state.stored.name):
                 self.retry_now(ensemble)  # It may have failed for want of this member.
-        state.serving = decision.serving
+        if decision.canary is not None and decision.canary != state.canary:
+            logger.info("%s version %d is the canary", state.stored.name, decision.canary.version)
+        state.serve(decision)
         state.spares = {key: at for key, at in state.spares.items() if key in decision.wanted}
         for key in state.loaded.keys() - decision.wanted:
             state.drains.add(Drain(state.loaded.pop(key), partial(self._end_drain, state)))
@@ -249,6 +276,7 @@ class ModelManager:
                 del state.jobs[key]
         default, held = policy.default_version(state.stored), state.held
         serving = state.serving.version if state.serving else None
+        to_serve = {record.key for record in (default, policy.canary_version(state.stored)) if record}
         for key in sorted(missing):
             trial = state.trials.get(key)
             if trial is not None and state.stored.has(key):
@@ -256,7 +284,7 @@ class ModelManager:
             record = trial.record if trial else state.stored.versions[key.version]
             if key not in state.jobs:
                 state.jobs[key] = self._jobs.add(record)
-            is_swap = default is not None and key == default.key and state.serving is not None
+            is_swap = key in to_serve and state.serving is not None
             is_urgent = trial is None and record.state == "ready" and (key in held or is_swap)
             self._jobs.update(state.jobs[key], record, trial, serving, is_urgent=is_urgent)
 

@@ -77,7 +77,8 @@ class Members:
         """Checks a new version that would replace another. At a model's first load, its ensembles are checked."""
         stored = self._models.status(loaded.record.name).stored
         if (default := policy.default_version(stored)) is not None:
-            is_default = stored.pinned is None and loaded.record.version >= default.version
+            number = loaded.record.version
+            is_default = stored.pinned is None and number >= default.version and number not in stored.staged
             self.check_fits(loaded, is_default=is_default)
 
     def check_fits(self, loaded: LoadedVersion, *, is_default: bool, as_number: int | None = None) -> None:

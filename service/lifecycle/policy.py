@@ -26,6 +26,8 @@ class InProcess:
     """Versions that requests have named by number, each with the time of its last request."""
     named: Collection[int] = ()
     """The numbers by which ensembles call the model."""
+    canary: VersionKey | None = None
+    """The version that answers a share of the requests which name no number."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,25 @@ class Decision:
     """The loaded version that is to answer requests which name no number."""
     wanted: set[VersionKey]
     """The versions to build, to load, or to keep loaded. All others are to be unloaded."""
+    canary: VersionKey | None = None
+    """The loaded version that is to answer the canary's share of those requests."""
 
 
 def default_version(stored: StoredModel) -> VersionRecord | None:
     """Returns the version that should answer requests which name no number, if there is one."""
     if stored.damage is not None or stored.is_unloaded:
         return None
-    records = list(stored.versions.values())
-    if stored.pinned is not None:  # No other version stands in, even for a damaged one.
-        records = [stored.versions[stored.pinned]]
-    elif stored.is_mounted:  # As in Triton, no older version stands in for the highest.
-        records = records[-1:]
-    return next((record for record in reversed(records) if record.state == "ready"), None)
+    record = stored.chosen  # No other version stands in for a pinned one, even if that is damaged.
+    if stored.is_mounted and stored.versions:  # As in Triton, no older version stands in for the highest.
+        record = stored.versions[max(stored.versions)]
+    return record if record is not None and record.state == "ready" else None
+
+
+def canary_version(stored: StoredModel) -> VersionRecord | None:
+    """Returns the version that should answer a share of the requests which name no number, if there is one."""
+    if stored.canary is None or default_version(stored) is None:
+        return None
+    return stored.versions[stored.canary.version]
 
 
 def decide(stored: StoredModel, present: InProcess) -> Decision:
@@ -60,12 +69,25 @@ def decide(stored: StoredModel, present: InProcess) -> Decision:
     wanted.update(present.held)
     wanted.update(key for key in (serving, default.key if default else None) if key is not None)
     wanted.update(record.key for number in present.named if (record := answering_version(stored, number)))
+    canary, tried = None, canary_version(stored)
+    # The canary loads only once its default serves, so it never takes the memory that the default needs.
+    if tried and default and serving and serving.version == default.version:
+        canary = _loaded_canary(tried, present)
+        wanted.update(key for key in (tried.key, canary) if key is not None)
     # A swap unloads the spares. A model's first load does not, since its spares may be loading beside it.
     is_swap = present.serving is not None and serving != present.serving
     if not (is_swap or stored.is_unloaded or stored.damage):
-        spares = [key for key in present.spares if key != serving and is_ready(stored, key)]
+        spares = [key for key in present.spares if key not in (serving, canary) and is_ready(stored, key)]
         wanted.update(sorted(spares, key=present.spares.__getitem__)[-MAX_SPARES:])
-    return Decision(serving, wanted)
+    return Decision(serving, wanted, canary)
+
+
+def _loaded_canary(record: VersionRecord, present: InProcess) -> VersionKey | None:
+    """Returns the canary's plan if it is loaded. Its narrower plan goes on answering until a wider one is."""
+    if record.key in present.loaded:
+        return record.key
+    is_same = present.canary is not None and present.canary.without_growth() == record.key.without_growth()
+    return present.canary if is_same else None
 
 
 def _may_go_on_serving(stored: StoredModel, present: InProcess, default: VersionRecord | None) -> bool:
@@ -132,6 +154,11 @@ def version_for_request(stored: StoredModel, asked: int | None) -> VersionRecord
             f"model {name!r} has no available versions: it is unloaded. POST /v2/repository/models/{name}/load "
             "serves it again"
         )
+    if asked is None and (staged := _only_staged(stored)):
+        raise NotFoundError(
+            f"model {name!r} has no available versions here: version {staged} is staged. Call it by its number, "
+            f"or make it the default with `trtserve promote {name} {staged}`"
+        )
     number = awaited_number(stored) if asked is None else stored.record.renumbered.get(asked, asked)
     if asked is not None and asked != number and number not in stored.versions:
         raise NotFoundError(
@@ -145,6 +172,15 @@ def version_for_request(stored: StoredModel, asked: int | None) -> VersionRecord
     )
 
 
+def _only_staged(stored: StoredModel) -> int | None:
+    """Returns the newest staged version of a model in which no other is ready, or on its way to that."""
+    if stored.pinned is not None or any(record.state != "failed" for record in stored.released.values()):
+        return None
+    return max(
+        (number for number in stored.staged if stored.versions[number].state != "failed"), default=None
+    )
+
+
 def why_not_callable(stored: StoredModel, asked: int) -> str:
     """Explains a number whose requests go to a version that has been deleted."""
     return (
@@ -154,23 +190,23 @@ def why_not_callable(stored: StoredModel, asked: int) -> str:
 
 
 def awaited_number(stored: StoredModel) -> int:
-    """Returns the version that would be the default if it were ready."""
+    """Returns the version that would be the default if it were ready, or the newest if all are staged."""
     if stored.pinned is not None:
         return stored.pinned
-    queued = [number for number, record in stored.versions.items() if record.state == "queued"]
-    return max(queued if queued and not stored.is_mounted else stored.versions)
+    queued = [number for number, record in stored.released.items() if record.state == "queued"]
+    return max(queued if queued and not stored.is_mounted else stored.released or stored.versions)
 
 
 def is_damaged(stored: StoredModel) -> bool:
     """Whether damage leaves it unknown which version should serve, or keeps that version from serving."""
     if stored.damage is not None:
         return True
-    if stored.is_unloaded or not stored.damaged_versions:
+    if stored.is_unloaded or not (damaged := stored.damaged_versions - stored.staged):
         return False
     if stored.pinned is not None:
-        return stored.pinned in stored.damaged_versions
+        return stored.pinned in damaged
     default = default_version(stored)
-    return default is None or max(stored.damaged_versions) > default.version
+    return default is None or max(damaged) > default.version
 
 
 def is_expected_to_serve(stored: StoredModel) -> bool:

@@ -12,6 +12,8 @@ from service.inference.leases import ServedVersion
 from service.lifecycle import policy
 from service.lifecycle.activity import Activity
 from service.lifecycle.loaded import LoadedVersion
+from service.lifecycle.split import Split
+from service.store.interface import Interface
 from service.store.labels import Labels
 from service.store.records import VersionKey, VersionRecord
 from service.store.snapshot import StoredModel
@@ -114,6 +116,11 @@ class ModelState:
     read_number: int = 0
     """Orders the reads of `stored`, which may end out of order."""
     serving: VersionKey | None = None
+    replaced: tuple[int, Interface] | None = None
+    """The number and the interface of the version that served here before `serving`."""
+    canary: VersionKey | None = None
+    split: Split | None = None
+    """Set while the canary is loaded, and so takes its share."""
     loaded: dict[VersionKey, LoadedVersion] = field(default_factory=dict)
     routes: dict[int | None, ServedVersion] = field(default_factory=dict)
     """The loaded version that answers each number. None stands for a request with no number."""
@@ -150,6 +157,25 @@ class ModelState:
         """Returns when a request last asked for a spare."""
         loaded = self.loaded.get(key)
         return max(self.spares[key], loaded.served.leased_at) if loaded else self.spares[key]
+
+    def serve(self, decision: policy.Decision) -> None:
+        """Takes the default and the canary from a decision, before the versions that they replace are unloaded."""
+        if decision.serving is None:
+            self.replaced = None
+        elif self.serving is not None and self.serving.without_growth() != decision.serving.without_growth():
+            self.replaced = self.serving.version, self.loaded[self.serving].interface
+        self.serving, self.canary = decision.serving, decision.canary
+        if self.canary is None or self.stored.canary is None:
+            self.split = None
+        elif self.split is None or self.split.percent != self.stored.canary.percent:
+            self.split = Split(self.stored.canary.percent)
+
+    @property
+    def served_canary(self) -> ServedVersion | None:
+        return self.loaded[self.canary].served if self.canary else None
+
+    def is_canary(self, served: ServedVersion) -> bool:
+        return self.canary is not None and self.canary.version == served.id.version
 
     def update_routes(self) -> None:
         self.routes = {

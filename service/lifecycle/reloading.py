@@ -103,6 +103,7 @@ class FolderReloader:
             error=None,
             engine=loaded.engine,
             verification=loaded.verification,
+            interface=loaded.interface,
         )
 
     def _record(self, name: str, reading: Reading, trials: list[Trial]) -> None:

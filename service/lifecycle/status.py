@@ -7,6 +7,7 @@ from service.inference.leases import Lease
 from service.lifecycle import policy
 from service.lifecycle.loaded import LoadedVersion
 from service.lifecycle.registry import Failure, ModelState
+from service.store.interface import Interface
 from service.store.records import VersionRecord
 from service.store.snapshot import StoredModel
 
@@ -30,6 +31,36 @@ class ModelStatus:
     def serving(self) -> LoadedVersion | None:
         """The version that answers requests which name no number."""
         return self._state.loaded[self._state.serving] if self._state.serving else None
+
+    @property
+    def canary_fault(self) -> str | None:
+        """Why the default answers the canary's share of the requests in this process, if it does."""
+        record = policy.canary_version(self.stored)
+        if record is None or self._state.canary is not None:
+            return self.stored.canary_damage
+        if failure := self.last_failure(record):
+            return (
+                f"version {record.version} did not load, so the default answers its share: {failure.message}"
+            )
+        return f"version {record.version} is not loaded yet, so the default answers its share"
+
+    def interface(self, record: VersionRecord) -> Interface | None:
+        """Returns None for a version that is not built, or that only an earlier release has loaded."""
+        if loaded := self.loaded(record):
+            return loaded.interface
+        return record.interface if record.state == "ready" else None
+
+    def baseline(self, record: VersionRecord) -> tuple[int, Interface] | None:
+        """Returns the version to compare one with: the one that serves or, for that, the one that it replaced."""
+        if (serving := self.serving) is None:
+            return None
+        if serving.record.version != record.version:
+            return serving.record.version, serving.interface
+        if self._state.replaced is not None or self.stored.pinned is not None:
+            return self._state.replaced
+        earlier = self.stored.newest_ready(below=record.version)
+        interface = earlier and self.interface(earlier)
+        return (earlier.version, interface) if earlier and interface else None
 
     @cached_property
     def callable_numbers(self) -> dict[int, VersionRecord]:
@@ -71,12 +102,10 @@ class ModelStatus:
 
     @property
     def is_swapping(self) -> bool:
-        """Whether the version that should be the default is still on its way."""
-        default = policy.default_version(self.stored)
-        return (
-            default is not None
-            and default.key in self._state.jobs
-            and default.key not in self._state.failures
+        """Whether the version that should be the default, or the canary, is still on its way."""
+        return any(
+            record is not None and record.key in self._state.jobs and record.key not in self._state.failures
+            for record in (policy.default_version(self.stored), policy.canary_version(self.stored))
         )
 
     @property

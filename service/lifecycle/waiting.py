@@ -99,3 +99,11 @@ async def until_settled(manager: ModelManager, name: str, timeout_s: float) -> N
         async with asyncio.timeout(timeout_s):
             while (status := manager.status(name)).is_swapping or status.is_freeing:
                 await manager.next_change(name)
+
+
+async def until_swapped(manager: ModelManager, name: str, timeout_s: float) -> None:
+    """Returns once a model's default version and its canary have loaded or failed, or at the timeout."""
+    with suppress(TimeoutError, CancelledError):
+        async with asyncio.timeout(timeout_s):
+            while manager.status(name).is_swapping:
+                await manager.next_change(name)

@@ -29,6 +29,7 @@ async def watch(manager: ModelManager, ledger: Ledger) -> None:
         began_at = time.monotonic()
         try:
             scan = await manager.refresh_all()
+            await manager.forget_ended_canaries()
             error, pause_s = scan.error, max(_POLL_S, _PAUSE_PER_SCAN * scan.cpu_s)
         except (OSError, RuntimeError) as raised:  # The second is for a thread that could not be started.
             error = raised

@@ -81,12 +81,13 @@ class Service:
         )
         grower: Grower = Grower(manager, repository)
         self._reloader = FolderReloader(host.sync, repository, manager) if host.sync else None
-        releases = Releases(manager, grower, repository, target, settings)
+        statistics = Statistics(manager, target, settings, context.ledger, context.ledgers)
+        releases = Releases(manager, grower, repository, target, settings, statistics.siblings)
         self.handlers = Handlers(
             Inference(manager, settings),
             Health(manager, is_strict=settings.strict_readiness),
             Metadata(manager),
-            Statistics(manager, target, settings, context.ledger, context.ledgers),
+            statistics,
             Control(manager, repository, self._reloader, releases, settings),
             releases,
             Artifacts(manager, repository.files, converter),

@@ -1,10 +1,12 @@
 """Where the data directory keeps each model's records and files, and how to tell that they have changed.
 
 models/NAME/model.json          an uploaded model
-models/NAME/VERSION/            version.json, build.log, and the version's files
+models/NAME/canary.json         its canary, while it has one
+models/NAME/VERSION/            version.json (staged.json until it is promoted), build.log, and its files
 triton/HASH/NAME/...            the same for a model of --model-repository, whose files stay where they are
 """
 
+import errno
 import os
 import re
 from collections.abc import Hashable
@@ -14,7 +16,10 @@ from converters.job import short_digest
 from service.errors import NotFoundError, RequestError
 
 MODEL_RECORD = "model.json"
+CANARY_RECORD = "canary.json"
 VERSION_RECORD = "version.json"
+STAGED_RECORD = "staged.json"
+"""A staged version's record. A release that knows no staging passes over a folder with no version.json."""
 SAMPLES_FILE = "samples.npz"
 LABELS_FILE = "labels.json"
 LOG_FILE = "build.log"
@@ -93,8 +98,12 @@ class Layout:
         """
         if not is_name(name) or not (home := self.model_directory(name)).is_dir():
             return None
-        versions = (f"{folder}/{VERSION_RECORD}" for folder in _folders(home) if is_version(folder))
-        return home, frozenset((path, _file_state(f"{home}/{path}")) for path in (MODEL_RECORD, *versions))
+        states = {path: _file_state(f"{home}/{path}") for path in (MODEL_RECORD, CANARY_RECORD)}
+        for folder in filter(is_version, _folders(home)):
+            state = states[folder] = _file_state(f"{home}/{folder}/{VERSION_RECORD}")
+            if state == errno.ENOENT:
+                states[f"{folder}/{STAGED_RECORD}"] = _file_state(f"{home}/{folder}/{STAGED_RECORD}")
+        return home, frozenset(states.items())
 
     @staticmethod
     def _names_in(root: Path) -> list[str]:

@@ -1,12 +1,13 @@
 """What the data directory records of a model. These are stored, so fields are only ever added."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from msgspec import Struct, field, to_builtins
+from msgspec import Meta, Struct, field, to_builtins
 
 from converters.job import Growth, short_digest
 from converters.report import EngineReport, Verification
 from converters.source import Framework
+from service.store.interface import Interface
 from service.version_options import VersionOptions
 
 State: TypeAlias = Literal["queued", "building", "verifying", "ready", "failed"]
@@ -119,6 +120,14 @@ class GrowthRecord(Struct, frozen=True, omit_defaults=True):
     refusals: list[GrowthRefusal] = []
 
 
+class Inheritance(Struct, frozen=True):
+    """What an upload with `like_serving` took from the version that served."""
+
+    version: int
+    options: list[str]
+    """The names of those that are not at their defaults, and `samples` if that file was taken."""
+
+
 class VersionRecord(Struct, frozen=True, kw_only=True):
     name: str
     version: int
@@ -144,6 +153,9 @@ class VersionRecord(Struct, frozen=True, kw_only=True):
     """The SHA-256 of each source file of a Python model, by its path in the model's folder."""
     file_stamps: dict[str, tuple[int, int, int]] = {}
     """The size, mtime and ctime of all its files."""
+    interface: Interface | None = None
+    """Set once this release has loaded the version."""
+    inherited: Inheritance | None = None
 
     @property
     def key(self) -> VersionKey:
@@ -172,6 +184,20 @@ class VersionRecord(Struct, frozen=True, kw_only=True):
     @property
     def is_mounted(self) -> bool:
         return self.origin == "model repository"
+
+
+class Canary(Struct, frozen=True, forbid_unknown_fields=True):
+    """A version that answers a share of the requests which name no number."""
+
+    version: Annotated[int, Meta(ge=1, le=10**18 - 1)]
+    percent: Annotated[int, Meta(ge=0, le=100)] | Annotated[float, Meta(ge=0, le=100)]
+
+
+class CanaryRecord(Canary, frozen=True, forbid_unknown_fields=False):
+    """Has a file of its own, since a release that knows no canary would drop it from model.json."""
+
+    beside: int
+    """The default version that it is tried against. The canary ends when another becomes the default."""
 
 
 class ModelRecord(Struct, frozen=True):

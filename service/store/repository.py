@@ -10,11 +10,20 @@ import msgspec
 from msgspec import structs
 
 from engines.errors import HostError
-from engines.files import Scratch, locked, publish_directory, write_atomically
+from engines.files import Scratch, locked, publish_directory, sync, write_atomically
 from service.errors import ConflictError, NotFoundError
 from service.store.labels import Labels
-from service.store.layout import LABELS_FILE, MODEL_RECORD, VERSION_RECORD, Layout, check_name, is_version
-from service.store.records import ModelRecord, VersionRecord
+from service.store.layout import (
+    CANARY_RECORD,
+    LABELS_FILE,
+    MODEL_RECORD,
+    STAGED_RECORD,
+    VERSION_RECORD,
+    Layout,
+    check_name,
+    is_version,
+)
+from service.store.records import Canary, CanaryRecord, ModelRecord, VersionRecord
 from service.store.snapshot import StoredModel, read_model
 from service.store.version_files import VersionFiles
 
@@ -45,8 +54,11 @@ class Repository:
         """Held while files are compared with the stored ones and then added, so that they are added once."""
         return locked(self.layout.model_directory(name) / ".intake")
 
-    def add_version(self, record: VersionRecord, staged: Path) -> VersionRecord:
-        """Publishes a staged version under the record's number or, if that has been passed, the next one."""
+    def add_version(self, record: VersionRecord, folder: Path, *, serve: bool = True) -> VersionRecord:
+        """Publishes a folder from `staging` under the record's number or, if that has been passed, the next.
+
+        With `serve` off the version is staged: only `choose` can make it the default.
+        """
         check_name(name := record.name)
         with self._locked(name) as stored:
             stored.check_changeable()
@@ -54,12 +66,12 @@ class Repository:
             if not is_version(str(number)):
                 raise ConflictError(f"model {name!r} has used up its version numbers; use another name")
             record = structs.replace(record, version=number)
-            write_record(staged / VERSION_RECORD, record)
+            write_record(folder / (VERSION_RECORD if serve else STAGED_RECORD), record)
             first = (stored.record.first_since_unload or number) if stored.is_unloaded else None
             self._change_model(stored, last_version=number, first_since_unload=first)
             directory = self.layout.version_directory(name, number)
             try:
-                publish_directory(staged, directory)
+                publish_directory(folder, directory)
             except OSError:  # The caller will hear of a failure, so the version must not serve.
                 self._scratch.discard(directory)
                 raise
@@ -75,9 +87,8 @@ class Repository:
                     f"version {record.version} of model {record.name!r} has changed; try again"
                 )
             if (after := structs.replace(before, **changes)) != before:
-                write_record(
-                    self.layout.version_directory(record.name, record.version) / VERSION_RECORD, after
-                )
+                file = STAGED_RECORD if record.version in stored.staged else VERSION_RECORD
+                write_record(self.layout.version_directory(record.name, record.version) / file, after)
                 if stored.record.unloaded:
                     # Save the cleared `unloaded` flag, or deleting this version would unload the model again.
                     with suppress(OSError):
@@ -105,11 +116,36 @@ class Repository:
                 with suppress(OSError):  # A pin on a deleted version has no effect, and the disk may be full.
                     self._change_model(stored, pinned=None)
 
-    def pin(self, name: str, number: int | None) -> None:
+    def choose(
+        self, name: str, number: int | None, canary: Canary | None = None, *, pin: bool = True
+    ) -> None:
+        """Makes a version the default, or with None the newest that is ready and not staged, and sets the canary.
+
+        With `pin` off, the version is pinned only if a newer one would otherwise serve. The steps are in an
+        order in which every state between them has either the old default or the new one.
+        """
         with self._locked(name) as stored:
-            if number is not None:
-                stored.ready_version(number)
-            self._change_model(stored, pinned=number)
+            stored.check_intact()
+            default = stored.default_for(number, canary)
+            if number is not None and number in stored.staged:
+                directory = self.layout.version_directory(name, number)
+                (directory / STAGED_RECORD).rename(directory / VERSION_RECORD)
+                sync(directory)
+                stored = self.read(name)
+            if canary is not None and default is not None:
+                record = CanaryRecord(canary.version, canary.percent, beside=default.version)
+                write_record(self.layout.model_directory(name) / CANARY_RECORD, record)
+            newest = stored.newest_ready()
+            is_newest = newest is not None and newest.version == number
+            self._change_model(stored, pinned=None if is_newest and not pin else number)
+            if canary is None:
+                self._remove_canary(stored)
+
+    def forget_ended_canary(self, name: str) -> None:
+        """Removes the record of a canary that has ended, or it would resume if its default came back."""
+        with self._locked(name) as stored:
+            if stored.has_ended_canary:
+                self._remove_canary(stored)
 
     def set_unloaded(self, name: str, unloaded: bool) -> None:
         stored = self.read(name)
@@ -168,6 +204,11 @@ class Repository:
         for partial in (*root.glob("[!.]*/.*.json.*"), *root.glob("[!.]*/*/.*.json.*")):
             with self._locked(partial.relative_to(root).parts[0]):
                 partial.unlink(missing_ok=True)
+
+    def _remove_canary(self, stored: StoredModel) -> None:
+        if stored.canary_record or stored.canary_damage:
+            (home := self.layout.model_directory(stored.name)).joinpath(CANARY_RECORD).unlink(missing_ok=True)
+            sync(home)
 
     def _change_model(self, stored: StoredModel, **changes: Any) -> None:
         stored.check_intact()

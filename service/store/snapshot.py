@@ -1,7 +1,10 @@
 """Reads all of one model's records into a value that does not change."""
 
+import os
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -9,11 +12,19 @@ from msgspec import structs
 
 from engines.files import describe_error
 from service.errors import ConflictError, NotFoundError
-from service.store.layout import MODEL_RECORD, VERSION_RECORD, Layout, unknown_model
-from service.store.records import ModelRecord, VersionKey, VersionRecord
+from service.store.layout import (
+    CANARY_RECORD,
+    MODEL_RECORD,
+    STAGED_RECORD,
+    VERSION_RECORD,
+    Layout,
+    unknown_model,
+)
+from service.store.records import Canary, CanaryRecord, ModelRecord, VersionKey, VersionRecord
 
 _DAMAGE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, PermissionError, IsADirectoryError)
 """Errors that reading the same file again would not cure."""
+_MAX_READS = 5
 
 
 @dataclass(frozen=True)
@@ -30,14 +41,47 @@ class StoredModel:
     is_mounted: bool = False
     fingerprint: Hashable | None = None
     """None if the model has no folder."""
+    staged: frozenset[int] = frozenset()
+    """The versions that were added with `serve` off, and have not been promoted."""
+    canary_record: CanaryRecord | None = None
+    """What canary.json holds, which may be a canary that has ended."""
+    canary_damage: str | None = None
+
+    @cached_property
+    def released(self) -> Mapping[int, VersionRecord]:
+        """The versions that are not staged, oldest first. Only these become the default by themselves."""
+        return {number: record for number, record in self.versions.items() if number not in self.staged}
+
+    def newest_ready(self, below: int | None = None) -> VersionRecord | None:
+        """Returns the newest ready version that is not staged, or the newest such one before a number."""
+        ready = (record for record in reversed(list(self.released.values())) if record.state == "ready")
+        return next((record for record in ready if below is None or record.version < below), None)
+
+    @cached_property
+    def chosen(self) -> VersionRecord | None:
+        """The pinned version, or else the newest ready one: an uploaded model's default while it is loaded."""
+        return self.newest_ready() if self.pinned is None else self.versions[self.pinned]
+
+    @property
+    def canary(self) -> CanaryRecord | None:
+        """The canary, unless its version has gone or the default has changed, as any release may cause."""
+        canary = self.canary_record
+        if canary is None or self.chosen is None or self.chosen.version != canary.beside:
+            return None
+        record = self.versions.get(canary.version)
+        return canary if record is not None and record.state == "ready" else None
+
+    @property
+    def has_ended_canary(self) -> bool:
+        return self.canary_record is not None and self.damage is None and self.canary is None
 
     @property
     def is_unloaded(self) -> bool:
-        """An unload ends as soon as a version that was added after it is ready."""
+        """An unload ends as soon as a version that was added after it is ready, and is not staged."""
         first = self.record.first_since_unload
         if not self.record.unloaded or first is None:
             return self.record.unloaded
-        return not any(number >= first and each.state == "ready" for number, each in self.versions.items())
+        return not any(number >= first and each.state == "ready" for number, each in self.released.items())
 
     @property
     def pinned(self) -> int | None:
@@ -51,7 +95,11 @@ class StoredModel:
     @property
     def damages(self) -> set[str]:
         """A message for each damaged record."""
-        found = (self.damage, *(self.versions[number].error for number in self.damaged_versions))
+        found = (
+            self.damage,
+            self.canary_damage,
+            *(self.versions[number].error for number in self.damaged_versions),
+        )
         return set(filter(None, found))
 
     def check_exists(self) -> None:
@@ -89,6 +137,22 @@ class StoredModel:
             raise ConflictError(f"version {number} of model {self.name!r} {fault}; choose a ready version")
         return record
 
+    def default_for(self, number: int | None, canary: Canary | None) -> VersionRecord | None:
+        """Returns the default that a choice of this number would give. Raises if the choice cannot be made."""
+        default = self.newest_ready() if number is None else self.ready_version(number)
+        if canary is not None:
+            self.ready_version(canary.version)
+            if default is None:
+                raise ConflictError(
+                    f"model {self.name!r} has no default version to try a canary against; promote one first"
+                )
+            if default.version == canary.version:
+                raise ConflictError(
+                    f"version {canary.version} of model {self.name!r} cannot be both the default and the canary; "
+                    "make another version the default, or stage a new one"
+                )
+        return default
+
     def has(self, key: VersionKey) -> bool:
         """Whether this version is on record with the same files, config and ranges, and has not failed."""
         stored = self.versions.get(key.version)
@@ -103,24 +167,76 @@ class StoredModel:
 
 def read_model(layout: Layout, name: str) -> StoredModel:
     """Reads a model's records. Damage is noted in the result; an OSError means that a later try may work."""
+    for _ in range(_MAX_READS):
+        stored = _read_once(layout, name)
+        # A promotion changes several records. A read of some from before it, and some from after, is repeated.
+        if not (stored.staged or stored.canary_record) or stored.fingerprint == layout.fingerprint(name):
+            break
+    return stored
+
+
+def _read_once(layout: Layout, name: str) -> StoredModel:
     if (fingerprint := layout.fingerprint(name)) is None:  # Taken first, so no later change can be missed.
         return StoredModel(name)
     home, is_mounted = layout.model_directory(name), layout.is_mounted(name)
-    versions, damaged = {}, set()
+    versions, damaged, staged = {}, set(), set()
     for number in layout.version_numbers(name):
-        path = home / str(number) / VERSION_RECORD
-        try:
-            record = msgspec.json.decode(path.read_bytes(), type=VersionRecord)
-        except (FileNotFoundError, *_DAMAGE) as error:
+        path, found = _read_version(home / str(number))
+        if not isinstance(found, VersionRecord):
             # A mounted version's folder is made before its record. Any other has just been deleted, if gone.
-            if isinstance(error, FileNotFoundError) and (is_mounted or not path.parent.exists()):
+            if isinstance(found, FileNotFoundError) and (is_mounted or not path.parent.exists()):
                 continue
-            record = _damaged_version(name, path, error, is_mounted)
+            found = _damaged_version(name, path, found, is_mounted)
             damaged.add(number)
-        versions[number] = structs.replace(record, name=name, version=number)
+        if path.name == STAGED_RECORD:
+            staged.add(number)
+        versions[number] = structs.replace(found, name=name, version=number)
     # Read last, since a new version's number is noted here before its folder appears.
     model, damage = _read_model_record(home / MODEL_RECORD)
-    return StoredModel(name, model, versions, frozenset(damaged), damage, is_mounted, fingerprint)
+    canary, canary_damage = _read_canary(home / CANARY_RECORD)
+    return StoredModel(
+        name,
+        model,
+        versions,
+        frozenset(damaged),
+        damage,
+        is_mounted,
+        fingerprint,
+        frozenset(staged),
+        canary,
+        canary_damage,
+    )
+
+
+def _read_version(directory: Path) -> tuple[Path, VersionRecord | Exception]:
+    """Returns a version's record or its damage, and the file. A promotion renames the first name to the second."""
+    if os.path.lexists(staged := directory / STAGED_RECORD):
+        with suppress(FileNotFoundError):
+            return staged, _decode_version(staged)
+    path = directory / VERSION_RECORD
+    try:
+        return path, _decode_version(path)
+    except FileNotFoundError as error:
+        return path, error
+
+
+def _decode_version(path: Path) -> VersionRecord | Exception:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=VersionRecord)
+    except _DAMAGE as error:
+        return error
+
+
+def _read_canary(path: Path) -> tuple[CanaryRecord | None, str | None]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=CanaryRecord), None
+    except FileNotFoundError:
+        return None, None
+    except _DAMAGE as error:
+        return (
+            None,
+            f"{path} is damaged ({error}), so the default answers every request; set the canary again",
+        )
 
 
 def unreadable_model(name: str, error: OSError) -> StoredModel:

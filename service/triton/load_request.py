@@ -228,7 +228,7 @@ def _brought_up_to_date(repository: Repository, record: VersionRecord, draft: _D
 
 def _equal(stored: StoredModel, draft: _Draft, load: list[_Draft]) -> VersionRecord | None:
     """Returns a stored version that equals the draft, and that callers would reach in the draft's place."""
-    number, records = draft.record.version, stored.versions.values()
+    number, records = draft.record.version, stored.released.values()
     candidates = [number, stored.record.renumbered.get(number)]
     highest = max((record.version for record in records if record.state != "failed"), default=0)
     if len(load) == 1 and highest > number:  # The same load, cut short, may have added it.

@@ -3,11 +3,8 @@
 import ast
 import json
 import select
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +13,10 @@ from tests import models
 from tests.gpu_server import GpuServer
 from tests.server import Server, ones, until
 from tests.service.repository_calls import load, states
-from tests.service.stored import CPU
+from tests.service.stored import CPU, first_release
 from tests.service.test_model_repository import put
 from tests.service.test_triton_config import FP16, accelerator, parameter
 
-FIRST_RELEASE = "50a5390"
 NAMES = {0: "cat", 1: "dog"}
 SQUARE = "(float[N,3] x) => (float[N,3] y) <float[3,3] w = {1, 0, 0, 0, 2, 0, 0, 0, 4}> { y = MatMul(x, w) }"
 COUNTS_TO = """(int64 steps) => (float y) <float zero = {0}, float one = {1}, bool yes = {1}> {
@@ -159,13 +155,6 @@ def test_a_mounted_version_keeps_its_identity_and_growth_when_more_of_its_config
 
 
 def test_what_the_first_release_stored_gets_the_settings_that_it_ignored(data_dir, tmp_path):
-    archive = subprocess.run(
-        ["git", "archive", FIRST_RELEASE], cwd=Path(__file__).parents[2], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {FIRST_RELEASE}")
-    (release := tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
     root = tmp_path / "repository"
     named(root / "plain/1/model.onnx")
     put(root / "noted", "instance_group { count: 2 }" + parameter("note", "a"), v1=models.RELU)
@@ -188,8 +177,7 @@ def test_what_the_first_release_stored_gets_the_settings_that_it_ignored(data_di
         return {each["name"]: [v["engine"]["key"] for v in each["versions"]] for each in listed}
 
     flags = (*CPU, "--model-repository", root)
-    command = [sys.executable, "-P", "-m", "service.cli"]
-    with Server(data_dir, *flags, env={"PYTHONPATH": str(release)}, command=command) as server:
+    with Server(data_dir, *flags, **first_release(tmp_path)) as server:
         before = identities(server)
         assert parameters_of(server, "plain") == {}
     stamps = {name: stamp_of(data_dir, name) for name in ("plain", "noted")}

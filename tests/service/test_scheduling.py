@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -120,8 +121,11 @@ def test_large_json_that_waits_to_be_parsed_is_bounded_like_the_queue():
             if threading.current_thread() is not threading.main_thread():
                 gate.wait(30)
 
-        def find(self, name, version):
-            return ServedVersion(VersionId(name, 1), self, {}, None)
+        def choose(self, name, version):
+            return ServedVersion(VersionId(name, 1), self, {}, Mock())
+
+        def confirm(self, chosen, version):
+            return chosen
 
     def receiver():
         messages = asyncio.Queue()

@@ -19,7 +19,7 @@ from service.http.body import too_large
 from service.store.labels import LABELS_LIMIT_BYTES, Labels, read_labels
 from service.store.layout import LABELS_FILE, SAMPLES_FILE, file_path
 from service.store.repository import write_record
-from service.version_options import VersionOptions
+from service.version_options import UploadFields
 
 _MAX_PARTS = 10_000
 _FIELD_LIMIT_BYTES = 4096
@@ -117,7 +117,7 @@ class _PartReader:
                 )
             self._file = io.BytesIO()
         else:
-            VersionOptions.check_names([self._field])
+            UploadFields.check_names([self._field])
 
     @property
     def _labelled_output(self) -> str:
@@ -161,7 +161,7 @@ class _PartReader:
             return
         options, value = self.upload.options, _text(self._text)
         self._text.clear()
-        if VersionOptions.is_repeatable(self._field):
+        if UploadFields.is_repeatable(self._field):
             options.setdefault(self._field, []).extend(filter(str.strip, value.splitlines()))
         elif options.setdefault(self._field, value) != value:
             raise OptionError(f"{self._field} is given twice, with different values; keep one")

@@ -17,7 +17,7 @@ from service.http.codec.multipart import receive_upload
 from service.http.prefix import public_path
 from service.http.routes.documents import Document
 from service.store.layout import parse_version
-from service.version_options import VersionOptions
+from service.store.records import Canary
 
 _JSON_LIMIT_BYTES = 4096
 _DOWNLOAD_BYTES = 1 << 20
@@ -25,6 +25,8 @@ _DOWNLOAD_BYTES = 1 << 20
 
 class Serving(msgspec.Struct, forbid_unknown_fields=True):
     version: Annotated[int, msgspec.Meta(ge=1, le=10**18 - 1)] | None
+    canary: Canary | None = None
+    pin: bool = True
 
 
 def release_routes(releases: Releases, max_upload_bytes: int) -> APIRouter:
@@ -40,7 +42,7 @@ def release_routes(releases: Releases, max_upload_bytes: int) -> APIRouter:
             )
         async with releases.staging() as staged:
             received = await receive_upload(request, staged, max_upload_bytes)
-            record = await releases.add(name, staged, received.files, VersionOptions.parse(received.options))
+            record = await releases.add(name, staged, received.files, received.options)
         if wait:
             await releases.wait_for_build(record)
         location = public_path(request.scope, f"/admin/models/{name}/versions/{record.version}")
@@ -62,20 +64,29 @@ def release_routes(releases: Releases, max_upload_bytes: int) -> APIRouter:
 
     @router.put("/models/{name}/serving")
     async def choose_version(name: str, request: Request) -> Response:
-        """`{"version": 3}` pins or rolls back. `{"version": null}` follows the newest ready version."""
+        """`{"version": 3}` promotes, pins or rolls back. `{"version": null}` follows the newest ready version.
+
+        `"canary": {"version": 4, "percent": 10}` gives that version a share of the requests, until a PUT
+        without it. With `"pin": false`, the version is pinned only if a newer one would otherwise serve.
+        """
         body = await read_body(request.receive, request.headers.get("content-length"), _JSON_LIMIT_BYTES)
         try:
             choice = msgspec.json.decode(str(body, "utf-8-sig"), type=Serving, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise RequestError(
-                f'{error}; send {{"version": 3}}, or {{"version": null}} for the newest'
+                f'{error}; send {{"version": 3}}, or {{"version": null}} for the newest. A canary is added as '
+                '"canary": {"version": 4, "percent": 10}, with a percent from 0 to 100'
             ) from None
-        await releases.pin(name, choice.version)
+        await releases.choose(name, choice.version, choice.canary, pin=choice.pin)
         return Document(await releases.model(name))
 
     @router.get("/models/{name}/versions/{version}")
-    async def get_version(name: str, version: str) -> Response:
-        return Document(await releases.version(name, parse_version(name, version)))
+    async def get_version(name: str, version: str, wait: bool = False) -> Response:
+        """With `wait`, answers once every worker has ended a swap of the model that is under way."""
+        number = parse_version(name, version)
+        if wait:
+            await releases.wait_for_swap(name)
+        return Document(await releases.version(name, number))
 
     @router.delete("/models/{name}/versions/{version}", status_code=204)
     async def delete_version(name: str, version: str) -> None:

@@ -1,5 +1,6 @@
 """The inference route. It uses no framework, since a framework's routing costs more than a small model's run."""
 
+from collections.abc import Awaitable
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -65,23 +66,30 @@ class InferenceRoute:
         return None if exchange.is_over else exchange
 
     async def __call__(self, head: InferenceHead, receive: Receive, began_at: float) -> Response:
-        """Answers one request from ASGI, and loads its version if need be."""
-        leases, limit, flag = self._inference.leases, self._limit_bytes, self._limit_flag
-        if (served := leases.find(head.name, head.version)) is None:
-            with await leases.lease(head.name, head.version) as lease:
-                served = lease.version
-        share = self.admit(head, served)
+        """Answers one request from ASGI, loads its version if need be, and counts a failure against that."""
+        leases = self._inference.leases
+        served, share = leases.choose(head.name, head.version), None
         try:
-            source, length = receive, head.body_bytes
-            if head.is_compressed:
-                source, length = Inflating(receive, self._threads.pool, limit, flag), 0
-            body = await read_body(source, length, limit, flag, head.padding, share.count)
+            if served is None:
+                with await leases.lease(head.name, head.version) as lease:
+                    served = lease.version
+            share = self.admit(head, served)
+            body = await self._read(head, receive, share)
             # The lease begins only now, so that a slow sender does not hold up an unload.
-            served = leases.find(head.name, head.version)
+            served = leases.confirm(served, head.version)
             with served.lease() if served else await leases.lease(head.name, head.version) as lease:
-                submit = partial(
-                    self.submit, head, lease.version, body, began_at, request_id.get(), run_alone
-                )
+                served = lease.version
+                submit = partial(self.submit, head, served, body, began_at, request_id.get(), run_alone)
                 return await outcome_of(submit, receive)
+        except Exception as error:
+            self._inference.count_failure(served, error, began_at)
+            raise
         finally:
-            share.release()
+            if share is not None:
+                share.release()
+
+    def _read(self, head: InferenceHead, receive: Receive, share: Share) -> Awaitable[Body]:
+        limit, flag, length = self._limit_bytes, self._limit_flag, head.body_bytes
+        if head.is_compressed:
+            receive, length = Inflating(receive, self._threads.pool, limit, flag), 0
+        return read_body(receive, length, limit, flag, head.padding, share.count)

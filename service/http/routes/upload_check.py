@@ -11,7 +11,7 @@ from service.errors import ConflictError, RequestError
 from service.handlers.releases import Releases
 from service.http.body import read_body
 from service.http.routes.documents import Document
-from service.version_options import VersionOptions
+from service.version_options import UploadFields
 
 _JSON_LIMIT_BYTES = 1 << 16
 
@@ -54,10 +54,10 @@ def _option_faults(options: dict[str, str]) -> dict[str, str]:
     faults = {}
     for name, text in options.items():
         value: Any = text.strip()
-        if VersionOptions.is_repeatable(name):
+        if UploadFields.is_repeatable(name):
             value = list(filter(str.strip, text.splitlines()))
         try:
-            VersionOptions.parse({name: value})
+            UploadFields.parse({name: value})
         except OptionError as error:
             faults[name] = str(error)
     return faults
