@@ -237,15 +237,7 @@ class ModelManager:
     # Carrying out the policy
 
     def _settle(self, state: ModelState) -> None:
-        present = policy.InProcess(
-            state.serving,
-            state.loaded,
-            state.failures,
-            state.held,
-            {key: state.last_used(key) for key in state.spares},
-            self.members.numbers_named(state.stored.name),
-            state.canary,
-        )
+        present = state.in_process(self.members.numbers_named(state.stored.name))
         decision = policy.decide(state.stored, present) if self._is_serving else policy.Decision(None, set())
         if decision.serving is not None and decision.serving != state.serving:
             now = state.loaded[decision.serving]
@@ -259,7 +251,7 @@ class ModelManager:
         state.spares = {key: at for key, at in state.spares.items() if key in decision.wanted}
         for key in state.loaded.keys() - decision.wanted:
             state.drains.add(Drain(state.loaded.pop(key), partial(self._end_drain, state)))
-        self._limit_drains(state)
+        state.limit_drains(self._drain_timeout_s, is_closing=not self._is_serving)
         self._update_jobs(state, decision.wanted - state.loaded.keys() if self._is_loading else set())
         state.update_routes()
         state.forget_old_failures()
@@ -287,14 +279,6 @@ class ModelManager:
             is_swap = key in to_serve and state.serving is not None
             is_urgent = trial is None and record.state == "ready" and (key in held or is_swap)
             self._jobs.update(state.jobs[key], record, trial, serving, is_urgent=is_urgent)
-
-    def _limit_drains(self, state: ModelState) -> None:
-        """A swap waits for every request in flight. An unload or a delete waits only so long."""
-        stored = state.stored
-        for drain in state.drains:
-            is_deleted = drain.loaded.record.version not in stored.versions and not stored.is_mounted
-            if is_deleted or stored.is_unloaded or not self._is_serving:
-                drain.limit(self._drain_timeout_s)
 
     def _end_drain(self, state: ModelState, drain: Drain) -> None:
         state.drains.remove(drain)

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from engines.errors import TrtserveError
@@ -158,6 +158,13 @@ class ModelState:
         loaded = self.loaded.get(key)
         return max(self.spares[key], loaded.served.leased_at) if loaded else self.spares[key]
 
+    def in_process(self, named: Collection[int]) -> policy.InProcess:
+        """Returns what the policy needs to know. `named` has the numbers by which ensembles call the model."""
+        spares = {key: self.last_used(key) for key in self.spares}
+        return policy.InProcess(
+            self.serving, self.loaded, self.failures, self.held, spares, named, self.canary
+        )
+
     def serve(self, decision: policy.Decision) -> None:
         """Takes the default and the canary from a decision, before the versions that they replace are unloaded."""
         if decision.serving is None:
@@ -182,6 +189,15 @@ class ModelState:
             number: self.loaded[key].served
             for number, key in policy.routes(self.stored, self.serving, self.loaded).items()
         }
+
+    def limit_drains(self, timeout_s: float, *, is_closing: bool) -> None:
+        """A swap waits for every request in flight. An unload or a delete waits only so long."""
+        for drain in self.drains:
+            is_deleted = (
+                drain.loaded.record.version not in self.stored.versions and not self.stored.is_mounted
+            )
+            if is_deleted or self.stored.is_unloaded or is_closing:
+                drain.limit(timeout_s)
 
     def forget_old_failures(self) -> None:
         """Drops the failures of versions that are no longer on record, or are on record as failed."""
