@@ -112,7 +112,7 @@ def _outputs_to_fetch(batch: Sequence[QueuedRequest], layout: Layout | None) -> 
     An integer or a boolean cannot show a NaN that padding caused. So if a padded request wants one, the
     floating-point outputs are fetched too, for `split_outputs` to check.
     """
-    names = set[str]()
+    names: set[str] = set()
     for request in batch:
         if request.outputs is None:
             return None

@@ -129,7 +129,9 @@ class EngineModel:
         for array in arrays:
             size_bytes += array.nbytes
         rows = len(next(iter(arrays))) if self.signature.batching else 1
-        wanted = request.outputs if 0 < len(request.outputs) < self._output_count else None
+        wanted = None
+        if self._output_count > 1 and 0 < len(request.outputs) < self._output_count:
+            wanted = request.outputs
         if size_bytes <= self._inline_bytes:  # A CPU runner allows this beside its worker thread.
             outputs = self._runner.run(request.inputs, None, wanted)
             finished_at = perf_counter()
