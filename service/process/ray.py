@@ -1,14 +1,17 @@
 """The same app as a Ray Serve deployment. Ray holds the port and replaces replicas; they share the disk."""
 
 import asyncio
-from collections.abc import Mapping
+import logging
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from starlette.types import Message, Receive, Scope, Send
 
 from converters.errors import OptionError
 from converters.options import Options
+from engines.cuda.discovery import find_gpus
 from engines.errors import BackendError, TrtserveError
 from service.process.assembly import Service, open_host
 from service.process.supervisor import WorkerContext
@@ -17,14 +20,23 @@ from service.telemetry.ledger import Ledger
 from service.telemetry.logs import configure_logs
 from service.tuning import tune_process
 
+logger = logging.getLogger("trtserve")
+
 _LEFT_TO_RAY = ("host", "port", "grpc_port", "grpc_max_calls", "workers", "read_timeout", "shutdown_delay")
 _GRACE_S = 40
 
 
 class _Placement(Options, frozen=True):
     replicas: int = Field(1, ge=1)
-    gpus: float = Field(1, ge=0, le=1)
+    gpus: float = Field(1, ge=0)
     cpus: float = Field(1, ge=0)
+
+    @field_validator("gpus")
+    @classmethod
+    def _is_a_share_or_whole(cls, gpus: float) -> float:
+        if gpus > 1 and gpus % 1:
+            raise ValueError("Ray gives a share of one GPU, like 0.5, or a whole number of them, like 2")
+        return gpus
 
 
 def ray_app(arguments: Mapping[str, Any]) -> Any:
@@ -53,7 +65,7 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         max_queued_requests=settings.max_queue,  # Past this, Ray's proxy answers 503.
         graceful_shutdown_timeout_s=_GRACE_S,
     )
-    return deployment(serve.ingress(_Ingress())(Replica)).bind(flags, placement.gpus > 0)
+    return deployment(serve.ingress(_Ingress())(Replica)).bind(flags, placement.gpus)
 
 
 class Replica:
@@ -61,18 +73,20 @@ class Replica:
 
     _service: Service | None = None
 
-    async def __init__(self, flags: Mapping[str, Any], has_gpu_share: bool) -> None:  # type: ignore[misc]
-        # TRTSERVE_WORKERS would otherwise divide the GPU's budget among workers that do not exist.
-        settings, ledger = Settings.from_environment({**flags, "workers": 1}), Ledger()
+    async def __init__(self, flags: Mapping[str, Any], asked_gpus: float) -> None:  # type: ignore[misc]
+        import ray
+
+        # Ray is asked what it gave, since a Serve config can replace the options that `ray_app` set.
+        runtime = ray.get_runtime_context()
+        gpu_ids = sorted(runtime.get_accelerator_ids().get("GPU", ()))
+        settings, ledger = confine_to_gpus(gpu_ids, asked_gpus, flags), Ledger()
         configure_logs(settings.log_format)
+        _log_gpus(gpu_ids, runtime.get_assigned_resources().get("GPU", 0), settings)
         context = WorkerContext(ledger, [ledger], is_first=True, is_alone=True)
         host = await asyncio.to_thread(open_host, settings, context)
-        has_gpu = host.converter.target.gpu is not None
-        if has_gpu_share and not has_gpu and settings.backend == "auto":
-            raise BackendError("Ray gave this replica a GPU that it cannot find; repair it, or pass gpus=0")
         self._service = service = Service(host, settings, context)
         self.asgi = service.app
-        tune_process(has_gpu=has_gpu)
+        tune_process(has_gpu=host.converter.target.gpu is not None)
         await service.load()
         service.declare_ready()
 
@@ -85,6 +99,51 @@ class Replica:
         # A call into a dead GPU may never return, and Ray is about to end the process.
         if service is not None and not service.manager.failed.is_set():
             await service.close()
+
+
+def confine_to_gpus(gpu_ids: Sequence[str], asked_gpus: float, flags: Mapping[str, Any]) -> Settings:
+    """Hides all GPUs but these from this process and its children, and returns the settings that use these.
+
+    Ray itself hides none from a replica with no GPU, or under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES.
+    """
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+    # The node's TRTSERVE_DEVICES numbers the node's GPUs, and its TRTSERVE_WORKERS would divide their memory
+    # among workers that do not exist.
+    devices = list(range(len(gpu_ids))) or [0]
+    settings = Settings.from_environment({"devices": devices, **flags, "workers": 1})
+    if settings.backend == "onnxruntime":
+        return settings
+    if not gpu_ids and asked_gpus:
+        raise BackendError(
+            f"Ray gave this replica no GPU, though gpus is {asked_gpus:g}. Set num_gpus in the Serve config's "
+            "ray_actor_options, which replace that argument, or pass gpus=0 to run on the CPU"
+        )
+    if not gpu_ids and settings.backend != "auto":
+        raise BackendError(f"the back end {settings.backend} needs a GPU; pass gpus=1, or backend=auto")
+    if (found := len(find_gpus())) < len(gpu_ids):
+        raise BackendError(
+            f"CUDA finds {found} of the {len(gpu_ids)} GPUs that Ray gave this replica; repair the node until "
+            "nvidia-smi works, or pass gpus=0"
+        )
+    if found > len(gpu_ids):
+        raise BackendError(
+            f"Ray gave this replica {len(gpu_ids)} GPUs, but CUDA had already started in its process with "
+            f"{found}; keep CUDA out of Ray's worker_process_setup_hook"
+        )
+    return settings
+
+
+def _log_gpus(gpu_ids: Sequence[str], share: float, settings: Settings) -> None:
+    if not gpu_ids:
+        logger.warning("Ray gave this replica no GPU, so it uses none that its node may have")
+    elif share < 1 and settings.gpu_memory is None:
+        logger.warning(
+            "Ray gave this replica %g of the node's GPU %s, but does not divide its memory; set gpu_memory",
+            share,
+            gpu_ids[0],
+        )
+    else:
+        logger.info("Ray gave this replica the node's GPU %s, numbered from 0 here", ", ".join(gpu_ids))
 
 
 class _Ingress:

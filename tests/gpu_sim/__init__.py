@@ -21,7 +21,8 @@ Settings, as environment variables:
 GPU_SIM_DIR           Where reports go: report-<pid>.json, at the exit of each process that used the driver.
 GPU_SIM_ENGINES       Where the model behind each built engine is kept. Default: engines/ in the outermost
                       GPU_SIM_DIR. An engine that is not recorded there does not deserialize.
-GPU_SIM_DEVICES       Number of devices, 0 to 8. Default 1.
+GPU_SIM_DEVICES       Number of devices, 0 to 8. Default 1. CUDA_VISIBLE_DEVICES chooses among them, by index;
+                      `environment` resets it to all. A device's UUID starts with its index on the host.
 GPU_SIM_CAPABILITY    Compute capability. Default 8.9.
 GPU_SIM_MEMORY_BYTES  Memory of each device. Default 24 GiB.
 GPU_SIM_BATCH_MS      How long an execution occupies its device's one compute timeline. Default 0.
@@ -51,7 +52,7 @@ def environment(directory, **settings):
     directory = Path(directory).resolve()
     directory.mkdir(parents=True, exist_ok=True)
     variables = {"GPU_SIM_ENGINES": str(directory / "engines"), "ORT_DISABLE_TELEMETRY": "1", **os.environ}
-    variables.update(GPU_SIM="1", GPU_SIM_DIR=str(directory))
+    variables.update(GPU_SIM="1", GPU_SIM_DIR=str(directory), CUDA_VISIBLE_DEVICES="0,1,2,3,4,5,6,7")
     for name, first in ("LD_LIBRARY_PATH", build().parent), ("PYTHONPATH", Path(__file__).parent / "site"):
         rest = [entry for entry in variables.get(name, "").split(os.pathsep) if entry not in ("", str(first))]
         variables[name] = os.pathsep.join([str(first), *rest])

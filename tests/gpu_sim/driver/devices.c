@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 static Device devices[MAX_DEVICES];
-static int device_count;
+static int device_count, host_index[MAX_DEVICES];
 static __thread Device *stack[32];
 static __thread int depth;
 static pthread_key_t thread_exit;
@@ -30,11 +30,27 @@ static void on_thread_exit(void *unused) {
     if (depth) violation(OK, "a thread ended with a context still pushed");
 }
 
+/* Keeps the devices that CUDA_VISIBLE_DEVICES lists, in its order. As in CUDA, an invalid entry ends the list. */
+static int count_visible(int installed) {
+    char *entry = getenv("CUDA_VISIBLE_DEVICES"), *end;
+    int count = 0;
+    if (!entry) entry = "0,1,2,3,4,5,6,7";
+    while (count < installed) {
+        long index = strtol(entry, &end, 10);
+        if (end == entry || index < 0 || index >= installed) break;
+        host_index[count++] = index;
+        if (*end != ',') break;
+        entry = end + 1;
+    }
+    return count;
+}
+
 API(cuInit, unsigned flags) {
     ENTER(0);
     if (ledger->initialised) return OK;
     device_count = setting("GPU_SIM_DEVICES", 1);
     if (device_count > MAX_DEVICES) device_count = MAX_DEVICES;
+    device_count = count_visible(device_count);
     if (device_count < 1) return NO_DEVICE;
     for (int i = 0; i < device_count; i++) devices[i].ordinal = i;
     pthread_key_create(&thread_exit, on_thread_exit);
@@ -102,7 +118,7 @@ API(cuDeviceGetName, char *name, int size, int device) {
 
 API(cuDeviceGetUuid, unsigned char *octets, int device) {
     ENTER_DEVICE(device);
-    for (int i = 0; i < 16; i++) octets[i] = device << 4 | i;
+    for (int i = 0; i < 16; i++) octets[i] = host_index[device] << 4 | i;
     return OK;
 }
 
