@@ -1,12 +1,14 @@
 """The KServe runtimes. KServe's controller does not run, so these do its part with the container."""
 
+import os
+
 import pytest
 import yaml
 
 from tests import models
 from tests.deploy.container import answer, started
-from tests.deploy.programs import DEPLOY
-from tests.server import until
+from tests.deploy.programs import DEPLOY, ROOT, run
+from tests.server import Server, until
 
 pytestmark = pytest.mark.deploy
 
@@ -67,3 +69,11 @@ def test_the_repository_runtime_is_not_ready_while_one_of_its_models_has_failed(
         assert answer(http, "triple") == [3, 3, 3]
         reply = http.get(container["readinessProbe"]["httpGet"]["path"])
         assert reply.status_code == 503 and "did not load" in reply.text
+
+
+def test_kserves_own_clients_check_health_and_infer(tmp_path, data_dir):
+    if not (python := os.environ.get("KSERVE_PYTHON")):
+        pytest.skip("needs KSERVE_PYTHON, an interpreter that has kserve; see docs/deployment.md")
+    model = models.save(tmp_path / "double.onnx", models.scale(2))
+    with Server(data_dir, model, "--backend", "onnxruntime", "--grpc-port", 0) as server:
+        run(python, "-m", "tests.deploy.kserve_client", server.url, server.grpc_address, cwd=ROOT)

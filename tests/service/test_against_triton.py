@@ -81,7 +81,7 @@ def meaning(response):
         }
     if document and "platform" in document:
         return document | {"platform": None}
-    if document:
+    if document and "outputs" in document:  # Triton's health checks have no body, and its clients read none.
         for output in document["outputs"]:
             if "data" not in output:
                 output["bytes"] = content[at : (at := at + output["parameters"]["binary_data_size"])]

@@ -78,6 +78,21 @@ def test_health_and_metadata(client):
     }
 
 
+@pytest.mark.parametrize(
+    ("path", "document"),
+    [
+        ("health/live", {"live": True}),
+        ("health/ready", {"ready": True}),
+        ("models/double/ready", {"name": "double", "ready": True}),
+        ("models/double/versions/1/ready", {"name": "double", "ready": True}),
+    ],
+)
+def test_a_health_check_has_the_body_that_kserves_client_reads(server, path, document):
+    head, get = server.http.head(f"/v2/{path}"), server.http.get(f"/v2/{path}")
+    assert (head.status_code, head.content) == (200, b"")
+    assert (get.headers["content-type"], get.json()) == ("application/json", document)
+
+
 @pytest.mark.parametrize("binary_in", [True, False])
 @pytest.mark.parametrize("binary_out", [True, False])
 def test_every_type_comes_back_exactly(client, binary_in, binary_out):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter
 
 from service.auth import API_KEY, OPEN
 from service.errors import RequestError
@@ -12,14 +12,15 @@ from service.store.layout import parse_version
 
 
 def metadata_routes(metadata: Metadata, health: Health) -> APIRouter:
+    """Triton's clients read a health check's status alone, and KServe's client reads its JSON body."""
     router = APIRouter(prefix="/v2", tags=["inference"])
 
-    async def readiness(name: str, version: int | None) -> Response:
+    async def readiness(name: str, version: int | None) -> dict[str, Any]:
         if not await metadata.is_ready(name, version):
             raise RequestError(
                 "Model version not ready: it is unknown, unloaded, still building or failed; see /admin/models"
             )
-        return Response()
+        return {"name": name, "ready": True}
 
     @router.get("", openapi_extra=API_KEY)
     async def server_metadata() -> dict[str, Any]:
@@ -27,16 +28,16 @@ def metadata_routes(metadata: Metadata, health: Health) -> APIRouter:
 
     @router.head("/health/live", openapi_extra=OPEN, include_in_schema=False)
     @router.get("/health/live", openapi_extra=OPEN)
-    async def live() -> Response:
+    async def live() -> dict[str, bool]:
         health.check_live()
-        return Response()
+        return {"live": True}
 
     @router.head("/health/ready", openapi_extra=OPEN, include_in_schema=False)
     @router.get("/health/ready", openapi_extra=OPEN)
-    async def ready() -> Response:
+    async def ready() -> dict[str, bool]:
         """Succeeds once the stored models, and those that the command line names, have loaded or failed."""
         health.check_ready()
-        return Response()
+        return {"ready": True}
 
     @router.get("/models/{name}", openapi_extra=API_KEY)
     async def model_metadata(name: str) -> dict[str, Any]:
@@ -48,12 +49,12 @@ def metadata_routes(metadata: Metadata, health: Health) -> APIRouter:
 
     @router.head("/models/{name}/ready", openapi_extra=API_KEY, include_in_schema=False)
     @router.get("/models/{name}/ready", openapi_extra=API_KEY)
-    async def model_ready(name: str) -> Response:
+    async def model_ready(name: str) -> dict[str, Any]:
         return await readiness(name, None)
 
     @router.head("/models/{name}/versions/{version}/ready", openapi_extra=API_KEY, include_in_schema=False)
     @router.get("/models/{name}/versions/{version}/ready", openapi_extra=API_KEY)
-    async def version_ready(name: str, version: str) -> Response:
+    async def version_ready(name: str, version: str) -> dict[str, Any]:
         return await readiness(name, parse_version(name, version))
 
     @router.get("/models/{name}/config", openapi_extra=API_KEY)
