@@ -7,7 +7,6 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -41,7 +40,9 @@ class Target:
     @property
     def builder(self) -> str:
         if self.flavour is None:
-            return f"onnxruntime {metadata.version('onnxruntime')}"
+            import onnxruntime  # Asked itself, since onnxruntime-gpu and other distributions provide it too.
+
+            return f"onnxruntime {onnxruntime.__version__}"
         return f"{self.flavour.name} {self.flavour.version()}"
 
     @property

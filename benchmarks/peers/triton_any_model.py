@@ -10,7 +10,9 @@ import triton_python_backend_utils as backend
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        self._session = onnxruntime.InferenceSession(Path(__file__).with_name("model.onnx"))
+        self._session = onnxruntime.InferenceSession(
+            Path(__file__).with_name("model.onnx"), providers=["CPUExecutionProvider"]
+        )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return list(map(self._answer, requests))

@@ -30,7 +30,7 @@ def export(home: Path, name: str) -> None:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(graph, options)
+        session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
         for number, request in enumerate(requests, 1):
             answer = map(_as_array, session.run(names, request))

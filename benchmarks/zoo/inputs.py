@@ -54,6 +54,6 @@ def speech(seconds: int) -> np.ndarray:
 
 @cache
 def _spoken_sentence() -> np.ndarray:
-    voice = onnxruntime.InferenceSession(hf_hub_download(*PIPER))
+    voice = onnxruntime.InferenceSession(hf_hub_download(*PIPER), providers=["CPUExecutionProvider"])
     samples = voice.run(None, piper_request(PHONEMES))[0].ravel()
     return resample_poly(samples, 16_000, 22_050).astype(np.float32)

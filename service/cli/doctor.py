@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import platform
-from importlib import metadata
 from typing import Any
 
 from converters.process import Progress
@@ -16,8 +15,7 @@ from engines.tensorrt.library import FLAVOURS, NO_FP32_PRODUCT, TENSORRT_RTX
 from service import __version__
 from service.cli.arguments import add_json_flag
 from service.cli.display import print_json, print_table, progress_bar
-
-_LIBRARIES = ("tensorrt", "tensorrt-rtx", "pycuda", "cuda-bindings", "onnx", "onnxruntime")
+from service.cli.installed import describe_onnxruntime_damage, library_versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
         ok = all(check["ok"] for check in checks) and not driver_fault and not arguments.require_gpu
     report: dict[str, Any] = {
         "ok": ok,
-        "versions": {"trtserve": __version__, "python": platform.python_version()}
-        | {name: _version(name) for name in _LIBRARIES},
+        "versions": {"trtserve": __version__, "python": platform.python_version()} | library_versions(),
         "gpus": list(map(dataclasses.asdict, gpus)),
         "cuda_adapter": adapter_name() if gpus else None,
         "checks": checks,
+        "warnings": [damage] if (damage := describe_onnxruntime_damage()) else [],
         "advice": driver_fault or _advice(gpus, works),
     }
     if arguments.json:
@@ -59,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         for gpu in gpus
     ] or [("GPU", "none")]
     rows += [("ok" if check["ok"] else "FAILED", check["detail"]) for check in checks]
+    rows += [("WARNING", warning) for warning in report["warnings"]]
     print_table(("", ""), [*rows, ("advice", report["advice"])])
     return int(not ok)
 
@@ -94,13 +93,6 @@ def _check(target: Target, advance: Progress, done: float) -> dict[str, Any]:
     return {"backend": backend, "ok": True, "detail": f"{backend} {detail}"}
 
 
-def _version(name: str) -> str | None:
-    try:
-        return FLAVOURS[name].version() if name in FLAVOURS else metadata.version(name)
-    except (metadata.PackageNotFoundError, BackendError):
-        return None
-
-
 def _advice(gpus: tuple[Gpu, ...], works: set[str]) -> str:
     if not gpus:
         return (
@@ -110,7 +102,7 @@ def _advice(gpus: tuple[Gpu, ...], works: set[str]) -> str:
     if working := [name for name in FLAVOURS if name in works]:
         if FLAVOURS[working[0]].lacks_fp32_products(gpus[0].capability):
             return NO_FP32_PRODUCT
-        return f"Nothing to do: `--backend auto` uses {working[0]}"
+        return f"The GPU works: `--backend auto` uses {working[0]}"
     if int(gpus[0].cuda_version.split(".")[0]) < 13:
         return (
             "The default wheels need a driver for CUDA 13. Upgrade the driver, or `pip install tensorrt-cu12`"
