@@ -1,11 +1,29 @@
-"""Starts the `trtserve` command, and checks that no module of the user's shadows one of trtserve's packages.
+"""Starts the `trtserve` command, after checking the system, and that no module shadows one of trtserve's packages.
 
-This file lies outside those packages, since a shadowed package cannot report its own absence.
+This file lies outside those packages, since they cannot be imported where either check fails.
 """
 
 import importlib.util
 import sys
 from pathlib import Path
+
+_CLIENT_COMMANDS = ("push", "models", "promote", "rollback", "unpin", "delete")
+"""These only call a server, so they also run on macOS. Windows lacks modules that they import."""
+
+
+def describe_unsupported_system(command: str | None = None) -> str | None:
+    """Returns an error message if the command, or with none the library, cannot run on this operating system."""
+    system: str = sys.platform
+    if system == "linux" or (system == "darwin" and command in _CLIENT_COMMANDS):
+        return None
+    name, fix = {
+        "darwin": (
+            "macOS",
+            "on a Linux host or in Docker, and send it models from here with `trtserve push`",
+        ),
+        "win32": ("Windows", "under WSL 2, in Docker or on a Linux host"),
+    }.get(system, (system, "on a Linux host"))
+    return f"trtserve needs Linux, and this is {name}; run it {fix}."
 
 
 def describe_shadowing(*packages: str) -> str | None:
@@ -28,6 +46,8 @@ def exit_if_shadowed(*packages: str) -> None:
 
 
 def main() -> int:
+    if refusal := describe_unsupported_system(sys.argv[1] if sys.argv[1:] else None):
+        sys.exit(refusal)
     exit_if_shadowed("service", "converters", "engines")
     import service.cli
 

@@ -12,6 +12,8 @@ import _trtserve_start
 
 if __name__ == "__main__":
     sys.exit(_trtserve_start.main())
+if _refusal := _trtserve_start.describe_unsupported_system():
+    raise ImportError(_refusal)
 # `service` is checked only for `ray_app`, so that a user's own service.py can import trtserve.
 if _shadowing := _trtserve_start.describe_shadowing("converters", "engines"):
     raise ImportError(_shadowing)
