@@ -1,6 +1,7 @@
 """One process of a Python model, as the event loop sees it: its channel, what it prints, and its end."""
 
 import asyncio
+import ctypes
 import logging
 import marshal
 import os
@@ -26,6 +27,7 @@ logger = logging.getLogger("trtserve")
 _SCRIPT = Path(python_backend.__file__).with_name("start.py")
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 """Has glibc keep freed arrays for reuse. Otherwise each batch of images faults its pages in afresh."""
+_MFD_CLOEXEC = 1
 _MAX_LINE_BYTES = 1 << 16
 _PRINTED_BYTES_A_TURN = 512
 """Logging more lines than these in one turn of the event loop would hold up other models' requests."""
@@ -82,7 +84,7 @@ class ModelProcess:
                 owner.callback(os.close, descriptor)
                 return descriptor
 
-            ours, theirs = (owned(os.memfd_create("trtserve-tensors"), kept) for _ in range(2))
+            ours, theirs = (owned(_create_memfd(), kept) for _ in range(2))
             lifeline, _ = map(owned, os.pipe(), (given, kept))
             self._output, printed = map(owned, os.pipe(), (kept, given))
             orders, self._writer = map(owned, os.pipe(), (given, kept))
@@ -212,3 +214,12 @@ def _describe_exit(status: int) -> str:
         return f"exited with status {status}"
     hint = ", as when the host runs out of memory" if -status == signal.SIGKILL else ""
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def _create_memfd() -> int:
+    """Calls the C library, since a Python that was built for an old one, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"trtserve-tensors", _MFD_CLOEXEC)
+    if descriptor < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return descriptor
