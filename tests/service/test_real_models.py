@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.calls import protocol_answer, protocol_call
+from engines.tensorrt.runner import TensorRTRunner
 from tests import models, real_models
 from tests.gpu_sim import control
 from tests.server import Server
@@ -38,10 +39,10 @@ def serve_to_callers(data_dir, path, requests, repeats, backend="auto", **option
         port = int(server.address.rpartition(":")[2])
         answers = list(pool.map(lambda call: protocol_answer(call, port), calls * repeats))
         expected *= repeats
-        if status["runs_on"] == "tensorrt-rtx":
-            # RTX replays only a shape that a slot repeats, which so few batches may not. Of three, two share a slot.
-            answers += [protocol_answer(calls[0], port) for _ in range(3)]
-            expected += expected[:1] * 3
+        # A slot replays only a shape that it has run several times, and so few batches may all differ. A lone
+        # caller keeps to one slot and one shape.
+        answers += [protocol_answer(calls[0], port) for _ in range(TensorRTRunner.warm_up_runs)]
+        expected += expected[:1] * TensorRTRunner.warm_up_runs
         (counts,) = server.http.get("/v2/models/m/stats").json()["model_stats"]
     errors = [np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(answers, expected, strict=True)]
     print(
