@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n 3 --dist loadfile
 # A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
 HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test test-cpu test-simulated lint bench triton-check deploy-check legacy-check soak conformance zoo gpu-check
+.PHONY: run test test-cpu test-simulated lint bench triton-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
 
 run: $(VENV)/.installed $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
@@ -38,6 +38,9 @@ triton-check: $(VENV)/.dev $(PEERS)/.installed $(CLIENTS)/.installed
 
 deploy-check: $(VENV)/.dev
 	.ci/deploy-check $(BIN)/python $(FLAGS)
+
+versions-check:
+	.ci/versions-check $(PYTHON) $(FLAGS)
 
 legacy-check: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m published tests/importers tests/cpp
