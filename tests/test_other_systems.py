@@ -53,6 +53,7 @@ def test_the_import_refuses_with_the_same_sentence(system):
 
 def test_a_mac_can_push_to_a_server(data_dir, relu):
     with Server(data_dir, "--backend", "onnxruntime") as server:
-        done = on("darwin", COMMAND, "push", "m", relu, "--url", server.url, "--admin-token", TOKEN)
-        assert done.returncode == 0, done.stderr
+        for arguments in (("push", "m", relu), ("promote", "m", 1)):
+            done = on("darwin", COMMAND, *arguments, "--url", server.url, "--admin-token", TOKEN)
+            assert done.returncode == 0, done.stderr
         assert server.status("m", 1)["state"] == "ready"

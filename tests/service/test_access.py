@@ -86,7 +86,9 @@ def test_every_route_admits_only_the_callers_in_the_table(apps, hosting, api_key
                 needed = "API key" if path in TAKE_THE_API_KEY else "admin token"
                 assert method == "HEAD" or needed in reply.json()["error"], case
             elif method == "HEAD" and "GET" in routes[path] and reply.status_code != 405:
-                assert reply.status_code in (200, 400, 404), case  # FastAPI 0.170 answers HEAD as it does GET.
+                assert reply.status_code in (200, 400, 404), (
+                    case
+                )  # FastAPI 0.170 answers HEAD as it does GET.
             elif method not in routes[path]:
                 assert reply.status_code == 405 and "allow" in reply.headers, case
             else:  # The route itself answers, if only to say that there is no such model.
