@@ -19,6 +19,7 @@ from converters.tensorrt.kernels import has_fused_attention
 from engines.cache import EngineCache
 from engines.loading import open_runner
 from engines.plan import Plan, read_manifest
+from engines.tensorrt.library import TENSORRT_RTX
 from tests import models
 from tests.server import cli
 
@@ -198,7 +199,8 @@ def test_layers_agree_across_back_ends_and_precisions(shared_data_dir, backend, 
     target = Target(None, "onnxruntime")
     if backend != "onnxruntime":
         target = choose_target("auto", EngineCache(shared_data_dir / "engines"), serving=True)
-    has_no_int8_convolution = target.builder.startswith("tensorrt-rtx 1.5.")
+    # The simulated TensorRT builds with RTX too.
+    has_no_int8_convolution = target.flavour and TENSORRT_RTX.version().startswith("1.5.")
     assume(not (has_no_int8_convolution and precision == "int8" and "Conv" in graph))
     with tempfile.TemporaryDirectory() as name:
         # The Neg can be lowered even where the layer cannot, as ConvTranspose to BF16 in TensorRT-RTX.

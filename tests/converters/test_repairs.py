@@ -133,6 +133,8 @@ def test_constants_are_folded_where_that_lets_tensorrt_take_a_node(convert):
 
 
 def test_an_int32_bias_is_folded_to_float(convert):
+    if TENSORRT_RTX.version().startswith("1.5."):
+        pytest.skip("TensorRT-RTX 1.5 builds no INT8 convolution")
     text = """(float[N,2,4,4] x) => (float[N,3,4,4] y) <float s = {0.05}, float bs = {0.0025}, int8 z = {0}> {
         q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
         wd = DequantizeLinear(w, s, z) bd = DequantizeLinear(b, bs) y = Conv(d, wd, bd)
