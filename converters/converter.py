@@ -118,6 +118,7 @@ class Converter:
 
     def job(self, source: Source, recipe: Recipe, *, growth: Growth | None = None) -> Job:
         """Returns the job for a recipe. For `precision=auto` that is FP16's, unless that is known to fail."""
+        recipe = recipe.for_files(has_companions=bool(source.companions))
         if recipe.precision == "auto":
             fp16 = self.job(source, recipe.in_precision("fp16"), growth=growth)
             is_ruled_out = fp32_reason(self.cache, fp16) is not None
@@ -166,6 +167,7 @@ class Converter:
 
         A cached plan whose manifest equals `unloadable` is replaced. `growth` widens the guessed ranges.
         """
+        recipe = recipe.for_files(has_companions=bool(source.companions))
         is_auto = recipe.precision == "auto"
         job = self.job(source, recipe.in_precision("fp16") if is_auto else recipe, growth=growth)
         with ExitStack() as lease:

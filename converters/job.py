@@ -15,6 +15,8 @@ CONVERTER_VERSION = 1
 """Raised whenever the same inputs would give another plan, so that older entries are not reused."""
 IMPORTER_VERSION = 1
 """Like CONVERTER_VERSION, for Caffe and Caffe2 models alone."""
+TASK_VERSION = 1
+"""Like CONVERTER_VERSION, for the models that come with Hugging Face files."""
 PLAN_REVISION = 2
 """Raised when a plan that an earlier release cached may be wrong. Such a plan is replaced under its own key.
 
@@ -32,7 +34,7 @@ def short_digest(value: object) -> str:
 
 def with_input_shapes(source: Source, recipe: Recipe) -> tuple[Source, Recipe]:
     """Hands `shape` to a legacy model's import. A plain shape only completes the model, so its batch stays open."""
-    if source.framework == "onnx" or not (shapes := recipe.ranges("shape")):
+    if not source.is_legacy or not (shapes := recipe.ranges("shape")):
         return source, recipe
     sizes = {
         name: tuple(r.min if r.min == r.max else None for r in ranges) for name, ranges in shapes.items()
@@ -103,13 +105,17 @@ class Job:
     @property
     def samples_shape_plan(self) -> bool:
         """Whether the samples decide the plan. Otherwise they only verify the plan, and are not part of the key."""
+        if self.source.companions and self.recipe.task != "none":  # A task brings examples of its own.
+            return True
         return self.source.samples is not None and (self.needs_samples or self.recipe.precision != "fp32")
 
     @property
     def key_parts(self) -> dict[str, str]:
         identity = {"model": self.source.digest, "converter": str(CONVERTER_VERSION)}
-        if self.source.framework != "onnx":
+        if self.source.is_legacy:
             identity["import"] = f"{IMPORTER_VERSION} {sorted(self.source.input_shapes.items())}"
+        if self.source.companions:
+            identity["reading"] = str(TASK_VERSION)
         if self.source.optional_inputs:
             identity["optional"] = repr(self.source.optional_inputs)
         if self.samples_shape_plan:

@@ -75,6 +75,10 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
             raise
 
     @classmethod
+    def is_flag(cls, name: str) -> bool:
+        return cls.model_fields[name].annotation in (bool, Flag | None)
+
+    @classmethod
     def is_repeatable(cls, name: str) -> bool:
         return name in cls.model_fields and get_origin(cls.model_fields[name].annotation) is tuple
 

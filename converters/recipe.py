@@ -12,6 +12,7 @@ from pydantic import (
     model_serializer,
 )
 
+from converters.errors import OptionError
 from converters.options import Flag, Options, Size, any_case, parse_ranges, split_assignment
 from engines.signature import CORNERS, Range
 
@@ -34,7 +35,8 @@ _EXAMPLES = {
     "values": "size=1x1:8x8:64x64",
 }
 _NOT_IN_CACHE_KEY = {"tolerance", "verbosity"}
-_ADDED_LATER = {"batch_prebuilt", "dequantize"}
+_TASK_OPTIONS = ("task", "pooling", "normalize", "max_tokens")
+_ADDED_LATER = {"batch_prebuilt", "dequantize", *_TASK_OPTIONS}
 """At their defaults these are left out of every dump, so older versions and engines keep their identity."""
 
 
@@ -68,8 +70,9 @@ class Recipe(Options, frozen=True):
     )
     precision: Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8", "auto"], any_case] = Field(
         "fp32",
-        description="fp32 (the default), fp16, bf16, int8, fp8, or auto: fp16 if that passes verification, else "
-        "fp32. int8 and fp8 need samples. Input and output types do not change.",
+        description="fp32 (the default), fp16, bf16, int8, fp8, or auto (the default for a text or image task): "
+        "fp16 if that passes verification, else fp32. int8 and fp8 need samples. Input and output types do not "
+        "change.",
     )
     tolerance: float | None = Field(
         None,
@@ -98,6 +101,24 @@ class Recipe(Options, frozen=True):
         False,
         description="Let callers share batches of a prebuilt engine file. Use this only if no row of the "
         "engine's input can affect another, which cannot be proved without the ONNX model.",
+    )
+    task: Annotated[Literal["embed", "rerank", "classify", "none"] | None, any_case] = Field(
+        None,
+        description="What the model does with text or images: embed, rerank, classify, or none for tensors alone. "
+        "Default: from the files of a folder or a repository, and none for a single ONNX file.",
+    )
+    pooling: Annotated[Literal["mean", "cls", "last", "max"] | None, any_case] = Field(
+        None, description="How tokens become one embedding: mean, cls, last or max. Default: from the model's files."
+    )
+    normalize: Flag | None = Field(
+        None,
+        description="Scale each embedding to length 1. Default: as modules.json says, and on where there is none.",
+    )
+    max_tokens: int | None = Field(
+        None,
+        ge=4,
+        le=1 << 20,
+        description="The length in tokens at which text is truncated. Default: from the model's files.",
     )
     verbosity: Annotated[Literal["error", "warning", "info", "verbose"], any_case] = Field(
         "warning", description="How much of TensorRT's log is kept: error, warning, info or verbose."
@@ -138,6 +159,19 @@ class Recipe(Options, frozen=True):
 
     def in_precision(self, precision: str) -> Self:
         return self.model_copy(update={"precision": precision})
+
+    def for_files(self, *, has_companions: bool) -> Self:
+        """Returns the options with the defaults that depend on whether Hugging Face files come with the model."""
+        if has_companions and self.task != "none":
+            return self if "precision" in self.model_fields_set else self.in_precision("auto")
+        given = [name for name in _TASK_OPTIONS if getattr(self, name) not in (None, "none")]
+        if given:
+            raise OptionError(
+                f"{given[0]}: this is for a text or image task, which needs the model's config.json and its "
+                "tokenizer or preprocessor_config.json; give the model's folder or those files, or with one ONNX "
+                "file in that folder, set `task` to embed, rerank or classify"
+            )
+        return self if has_companions else self.model_copy(update={"task": None})
 
     def key_parts(self) -> dict[str, str]:
         """Returns every choice that changes the engine."""

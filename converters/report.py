@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from engines.plan import LeftOut, Manifest, Segment
 from engines.signature import CORNERS, InputSpec, Signature
+from engines.task_spec import Scoring, TaskKind, TaskSpec
 
 
 class OutputError(Struct, frozen=True):
@@ -146,6 +147,22 @@ class SegmentReport(Struct, frozen=True, omit_defaults=True):
     left_out: list[LeftOut] = []
 
 
+class TaskReport(Struct, frozen=True, kw_only=True):
+    """What was read from the model's files. A field that does not apply to the task is None."""
+
+    kind: TaskKind
+    takes: Literal["text", "image"]
+    max_tokens: int | None = None
+    prompts: dict[str, str] | None = None
+    default_prompt: str | None = None
+    image_size: tuple[int, int] | None = None
+    dimensions: int | None = None
+    pooling: str | None = None
+    normalize: bool | None = None
+    labels: int | None = None
+    scoring: Scoring | None = None
+
+
 class EngineReport(Struct, frozen=True, kw_only=True):
     key: str
     builder: str
@@ -176,6 +193,7 @@ class EngineReport(Struct, frozen=True, kw_only=True):
     kept_in_fp32: list[LeftOut] = []
     revision: int = 1
     """The PLAN_REVISION of the converter that made the plan."""
+    task: TaskReport | None = None
 
 
 def segment_report(segment: Segment) -> SegmentReport:
@@ -212,6 +230,23 @@ def _ranges(specs: Iterable[InputSpec]) -> dict[str, dict[str, list[int]]]:
     return ranges
 
 
+def _task_report(task: TaskSpec, signature: Signature) -> TaskReport:
+    width, text, is_embedder = signature.output_by_name[task.output].shape[-1], task.text, task.kind == "embed"
+    return TaskReport(
+        kind=task.kind,
+        takes=task.takes,
+        max_tokens=text and text.max_tokens,
+        prompts=text and text.prompts,
+        default_prompt=text and text.default_prompt,
+        image_size=task.image and task.image.crop,
+        dimensions=width if is_embedder and width > 0 else None,
+        pooling=task.pooling,
+        normalize=task.is_normalized if is_embedder else None,
+        labels=width if task.kind == "classify" and width > 0 else None,
+        scoring=None if is_embedder else task.scoring,
+    )
+
+
 def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
     signature, segments = manifest.signature, manifest.segments
     return EngineReport(
@@ -239,4 +274,5 @@ def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
         lowered_nodes=manifest.lowered_nodes,
         kept_in_fp32=list(manifest.kept_in_fp32),
         revision=manifest.revision,
+        task=manifest.task and _task_report(manifest.task, signature),
     )

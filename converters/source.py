@@ -11,7 +11,8 @@ from converters.errors import OptionError
 from engines.files import file_digest
 from engines.sizes import format_size
 
-Framework: TypeAlias = Literal["onnx", "caffe", "caffe2"]
+Framework: TypeAlias = Literal["onnx", "caffe", "caffe2", "transformers"]
+"""`transformers` is a model in safetensors, whose `graph` is that file or the index of its shards."""
 
 SAMPLES_LIMIT_BYTES = 1 << 30
 
@@ -40,7 +41,7 @@ _LOOKALIKES = (
         "give the ONNX model that it was built from. An engine is executable code, so only the operator "
         "can load one, with `trtserve serve FILE`",
     ),
-    (rb'(?s).{4}\0{4}\{"', "a safetensors file", "export the model with optimum or torch.onnx.export"),
+    (rb'(?s).{4}\0{4}\{"', "a safetensors file", "name its folder, which has config.json too"),
     (rb"\x89HDF", "a Keras or HDF5 file", _EXPORT),
     (rb"(?s).{4}TFL3", "a TensorFlow Lite model", _EXPORT),
     (rb"(?s).{4}ORTM", "a model in ONNX Runtime's own format", "give the ONNX model that it was made from"),
@@ -68,6 +69,17 @@ class Source:
     """The shapes to import a legacy model for, in place of the declared shapes. None is an open size."""
     optional_inputs: tuple[str, ...] = ()
     """The inputs that have an initializer, and that a Triton config keeps as inputs."""
+    companions: Mapping[str, Path] = field(default_factory=dict)
+    """The Hugging Face files that say how the model is used, such as config.json, by their paths in its folder."""
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Every file but the samples, by the name under which it is stored or uploaded."""
+        return {self.name: self.graph, **self.weights, **self.companions}
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.framework in ("caffe", "caffe2")
 
     def with_samples(self, path: Path | None) -> "Source":
         if path is None:
@@ -89,8 +101,9 @@ def is_confined(location: str) -> bool:
     return bool(path.name) and not path.is_absolute() and ".." not in path.parts and "\0" not in location
 
 
-def content_digest(graph: Path, weights: Mapping[str, Path]) -> str:
+def content_digest(graph: Path, weights: Mapping[str, Path], companions: Mapping[str, Path] = {}) -> str:
     parts = [file_digest(graph), *(file_digest(weights[location]) for location in sorted(weights))]
+    parts += [f"{name}\0{file_digest(companions[name])}" for name in sorted(companions)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 

@@ -17,6 +17,7 @@ from engines.errors import PlanError
 from engines.files import file_digest, shared_lock
 from engines.profiles import Profile
 from engines.signature import Signature
+from engines.task_spec import TaskSpec
 
 RunsOn: TypeAlias = Literal["tensorrt", "tensorrt-rtx", "onnxruntime"]
 
@@ -111,6 +112,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     """The names of the classes, for each output that the model named them for."""
     defaults: dict[str, StoredTensor] = {}
     """The value of each optional input, for a request that leaves the input out."""
+    task: TaskSpec | None = None
+    """Set where the plan takes text or images too."""
     digests: dict[str, str] = {}
 
     @property

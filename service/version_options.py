@@ -1,9 +1,13 @@
 """The options of one version: its build's, and those that only shape how it is served."""
 
+from typing import Self
+
 from pydantic import Field
 
+from converters.hub import hub_id_of
 from converters.options import Flag, Options
 from converters.recipe import Recipe
+from converters.source import Source
 
 
 class VersionOptions(Recipe, frozen=True):
@@ -31,9 +35,21 @@ class VersionOptions(Recipe, frozen=True):
         description="The most rows in one request. One with more rows than a batch runs in pieces, if the "
         "model's rows are independent. Default: max_batch_size.",
     )
+    hub_id: str | None = Field(
+        None,
+        pattern=r"^[\w.-]{1,96}/[\w.-]{1,96}$",
+        description="OWNER/REPO, which the text and image routes also accept as `model`. Default: the repository "
+        "that hf:// names.",
+    )
 
     def added_later(self) -> set[str]:
-        return {*super().added_later(), "padding", "grow", "max_request_rows"}
+        return {*super().added_later(), "padding", "grow", "max_request_rows", "hub_id"}
+
+    def for_source(self, source: Source) -> Self:
+        """Returns the options with the defaults that follow from a model on this machine."""
+        options = self.for_files(has_companions=bool(source.companions))
+        hub_id = self.hub_id or (hub_id_of(source.graph) if source.companions else None)
+        return options.model_copy(update={"hub_id": hub_id})
 
     @property
     def recipe(self) -> Recipe:

@@ -16,8 +16,10 @@ from converters.child import report_progress
 from converters.files.read import load_model
 from converters.graph.walk import all_nodes, declared_shape, opset, weight_names
 from converters.job import Job
+from converters.recipe import Recipe
 from converters.report import segment_report, tensorrt_share
 from converters.source import Source
+from converters.tasks.stage import stage_model
 from engines.datatypes import BY_ONNX_CODE
 
 
@@ -45,9 +47,10 @@ def try_split(job: Job) -> dict[str, Any]:
     }
 
 
-def describe(source: Source) -> dict[str, Any]:
-    """Describes a model's inputs, outputs and operators, without reading external weights."""
-    model = load_model(source)
+def describe(source: Source, recipe: Recipe) -> dict[str, Any]:
+    """Describes a model's inputs, outputs and operators. A task's graph is made first; no other's weights are read."""
+    with tempfile.TemporaryDirectory() as name:
+        model = stage_model(source, recipe, Path(name)).model if source.companions else load_model(source)
     return {
         "model": source.name,
         "opset": opset(model),

@@ -27,7 +27,7 @@ from converters.build.rewrite import rewrite
 from converters.child import gpu_turn, report_progress
 from converters.errors import ConversionError, TooLargeError
 from converters.files.read import weight_locations
-from converters.files.stage import external_bytes, read_saved_graph, save_graph, stage
+from converters.files.stage import external_bytes, read_saved_graph, save_graph
 from converters.graph.quantizers import quantizes_activations
 from converters.graph.walk import copy_of, opset
 from converters.job import PLAN_REVISION, Job
@@ -41,11 +41,13 @@ from converters.repairs.opset import upgrade_opset
 from converters.repairs.rewritten import Rewritten
 from converters.report import Verification
 from converters.split.unrunnable import unrunnable_error
+from converters.tasks.stage import stage_model
 from converters.verify import Judge, verify
 from engines.cuda.budget import usable_bytes
 from engines.footprint import activations_outgrow
 from engines.plan import Manifest, Original, Plan, Segment, seal
 from engines.signature import Signature
+from engines.task_spec import TOKENIZER_FILE
 from engines.tensorrt.library import LOG_LEVELS
 
 logger = logging.getLogger("trtserve")
@@ -111,10 +113,12 @@ def check(job: Job, plan: Plan, scratch: Path) -> Verification:
 def open_original(job: Job, directory: Path) -> tuple[RunnableGraph, Rewritten]:
     """Opens the graph that is the build's reference, and says how it was rewritten from the user's."""
     job.target.load_plugins()
-    rewritten = rewrite(stage(job.source, directory), job, directory)
+    staged = stage_model(job.source, job.recipe, directory)
+    rewritten = Rewritten(staged.model, labels=staged.labels, task=staged.task)
+    rewritten = rewritten.then(rewrite(staged.model, job, directory))
     original, notes = _open_runnable(job, rewritten.model, directory)
-    if job.source.samples is not None:
-        original.samples = Samples(job.source.samples, original.model)
+    if staged.samples is not None:
+        original.samples = Samples(staged.samples, original.model)
     return original, rewritten.then(Rewritten(original.model, notes=tuple(notes)))
 
 
@@ -164,6 +168,7 @@ def _describe(
         repairs=tuple(repairs),
         labels=rewritten.labels,
         defaults=rewritten.defaults,
+        task=rewritten.task,
         distance_from_original=rewritten.distance,
         precision="fp32" if is_all_fp32 else job.recipe.precision,
     )
@@ -252,7 +257,8 @@ def _files_of(directory: Path, manifest: Manifest) -> set[str]:
     if manifest.original:
         graphs.add(manifest.original.graph_file)
     weights = {name for graph in graphs for name in weight_locations(read_saved_graph(directory / graph))}
-    return graphs | weights | {segment.engine_file for segment in manifest.segments if segment.engine_file}
+    engines = {segment.engine_file for segment in manifest.segments if segment.engine_file}
+    return graphs | weights | engines | ({TOKENIZER_FILE} if manifest.task and manifest.task.text else set())
 
 
 def _manifest(job: Job, directory: Path, signature: Signature, segments: Sequence[Segment]) -> Manifest:

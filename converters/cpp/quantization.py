@@ -17,7 +17,7 @@ from converters.precision.scales import INT8, activation_scale, quantize
 from converters.precision.weights import Weights
 from converters.probe.reference import Trial
 from converters.probe.runnable import RunnableGraph
-from converters.probe.samples import Samples
+from converters.probe.samples import Samples, read_samples
 from converters.repairs.opset import upgrade_opset
 from converters.report import Verification
 from converters.verify import measure
@@ -101,7 +101,7 @@ def _read_samples(runnable: RunnableGraph, inputs: Inputs, path: Path) -> tuple[
     specs = [
         InputSpec(name, "FP32", (rows, *map(Range.fixed, row))) for name, row in inputs.row_shapes.items()
     ]
-    signature, samples = Signature(tuple(specs), (), rows.max, None), Samples(path, runnable.model)
+    signature, samples = Signature(tuple(specs), (), rows.max, None), Samples(read_samples(path), runnable.model)
     trials = []
     for batch in samples.batches(signature, _JUDGED_BATCHES * _BATCH_ROWS // min(rows.max, _BATCH_ROWS)):
         if (outputs := runnable.reference.run(batch)) is None:

@@ -16,7 +16,9 @@ _PROTOBUF_LIMIT_BYTES = 2**31 - 1
 
 
 def load_model(source: Source) -> ModelProto:
-    return load_graph(source.graph, source.name) if source.framework == "onnx" else import_pair(source)
+    if source.framework == "transformers":
+        raise ConversionError(f"{source.name!r} is no graph, and this command exports none; name an ONNX file")
+    return import_pair(source) if source.is_legacy else load_graph(source.graph, source.name)
 
 
 def load_graph(path: Path, name: str) -> ModelProto:
@@ -107,7 +109,7 @@ def read_local(path: Path, partner: Path | None = None) -> Source:
     return Source(path.name, graph, weights, content_digest(path, weights))
 
 
-def read_upload(files: Mapping[str, Path]) -> Source:
+def read_upload(files: Mapping[str, Path], *, may_have_unused: bool = False) -> Source:
     """Reads an upload: one graph and its weight files, or a legacy pair, by the names that they were sent under."""
     try:
         name, model = _find_graph(files)
@@ -120,18 +122,16 @@ def read_upload(files: Mapping[str, Path]) -> Source:
 
     def find(location: str) -> Path | None:
         path = relative_path(location)
-        beside_the_graph = others.get(relative_path(name).parent / path)
-        # Most clients send a file's name without its folder.
-        return (
-            beside_the_graph
-            or others.get(path)
-            or (others.get(PurePosixPath(path.name)) if wanted.count(path.name) == 1 else None)
-        )
+        places = [relative_path(name).parent / path, path]
+        if wanted.count(path.name) == 1:  # Most clients send a file's name without its folder.
+            places.append(PurePosixPath(path.name))
+        return next((others[place] for place in places if place in others), None)
 
     weights = _find_weights(
         model, find, f"send it as another `model` part. The upload held {list(files)[:20]}"
     )
-    if unused := [str(other) for other, path in others.items() if path not in weights.values()]:
+    unused = [str(other) for other, path in others.items() if path not in weights.values()]
+    if unused and not may_have_unused:
         raise ConversionError(f"{name!r} does not use the file {unused[0]!r}; upload the model without it")
     return Source(name, files[name], weights, content_digest(files[name], weights))
 

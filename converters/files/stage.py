@@ -36,16 +36,20 @@ def stage(source: Source, directory: Path) -> ModelProto:
                     tensor.ClearField("external_data")
                     tensor.ClearField("data_location")
         store_outside(model.graph.initializer, weights)
-    if content_digest(source.graph, source.weights) != source.digest:
-        raise ConversionError(
-            f"{source.name!r} has changed since it was first read; convert or upload it again"
-        )
+    check_unchanged(source)
     # A fresh copy, since protobuf keeps the memory of cleared fields.
     light: ModelProto = ModelProto.FromString(model.SerializeToString())
     if light.functions:
         light = inliner.inline_local_functions(light, convert_version=True)
     _normalise(light)
     return light
+
+
+def check_unchanged(source: Source) -> None:
+    if content_digest(source.graph, source.weights, source.companions) != source.digest:
+        raise ConversionError(
+            f"{source.name!r} has changed since it was first read; convert or upload it again"
+        )
 
 
 def store_outside(tensors: Iterable[TensorProto], weights: BinaryIO) -> None:

@@ -27,8 +27,8 @@ MIN_SAMPLES_TO_SPLIT = 8
 
 
 class Samples:
-    def __init__(self, path: Path, model: ModelProto) -> None:
-        self._arrays = _read(path)
+    def __init__(self, arrays: Tensors, model: ModelProto) -> None:
+        self._arrays = dict(arrays)
         self._stacked: set[str] = set()
         """The arrays with one axis more than their input: each row is then a whole input."""
         names = [value.name for value in model.graph.input]
@@ -147,7 +147,7 @@ class Samples:
         return array[index % count * step :][:step] if step else array
 
 
-def _read(path: Path) -> Tensors:
+def read_samples(path: Path) -> Tensors:
     try:
         with zipfile.ZipFile(path) as archive:
             if (size := sum(entry.file_size for entry in archive.infolist())) > SAMPLES_LIMIT_BYTES:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from onnx import ModelProto
 
 from engines.plan import StoredTensor
+from engines.task_spec import TaskSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Rewritten:
     """The graph before it was turned into floats, which gives other answers."""
     distance: float | None = None
     """How far the answers are from those of `quantized`, once that is measured."""
+    task: TaskSpec | None = None
 
     def then(self, later: "Rewritten") -> "Rewritten":
         """Returns the later rewrite's model, with the records of both."""
@@ -37,4 +39,5 @@ class Rewritten:
             self.defaults | later.defaults,
             self.equal_to if later.model is self.model else later.equal_to,
             later.quantized or self.quantized,
+            task=self.task or later.task,
         )

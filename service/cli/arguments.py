@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import OptionError
+from converters.hub import local_path
 from converters.options import Options, user_path
+from converters.recipe import Recipe
 from converters.source import Source
 
-MODEL_HELP = "an ONNX file, hf://OWNER/REPO/PATH.onnx, or the two files of a Caffe or Caffe2 model"
+MODEL_HELP = (
+    "an ONNX file, a Hugging Face model's folder, hf://OWNER/REPO, hf://OWNER/REPO/PATH.onnx, or the two files of "
+    "a Caffe or Caffe2 model"
+)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +28,7 @@ def add_flags(
     for name, field in options.model_fields.items():
         if only is None or name in only:
             how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-            if field.annotation is not bool:
+            if not options.is_flag(name):
                 how = {"action": "append" if options.is_repeatable(name) else "store", "metavar": "VALUE"}
             group.add_argument(f"--{name.replace('_', '-')}", default=None, help=field.description, **how)
     return group
@@ -41,17 +46,19 @@ def add_build_flags(
 
 
 def read_model(arguments: argparse.Namespace) -> Source:
-    from converters.files.read import read_local
+    from converters.files.folder import read_given
 
     if len(arguments.model) > 2:
         raise OptionError(f"MODEL is {MODEL_HELP}; got {len(arguments.model)} files")
-    return read_local(*map(model_path, arguments.model)).with_samples(arguments.samples)
+    task = Recipe.parse(given(arguments, Recipe)).task
+    paths = [local_path(model, task) for model in arguments.model]
+    return read_given(paths, task).with_samples(arguments.samples)
 
 
 def check_output(output: Path, source: Source) -> None:
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise OptionError(f"-o: {output} must name a file in a folder that exists")
-    if output.exists() and any(map(output.samefile, (source.graph, *source.weights.values()))):
+    if output.exists() and any(map(output.samefile, source.files.values())):
         raise OptionError(f"-o would overwrite the model's own file {output}; choose another name")
 
 
@@ -63,11 +70,3 @@ def given(arguments: argparse.Namespace, options: type[Options]) -> dict[str, An
     return {
         name: value for name in options.model_fields if (value := getattr(arguments, name, None)) is not None
     }
-
-
-def model_path(model: str) -> Path:
-    if model.strip().lower().startswith("hf://"):
-        from service.cli.hub import download
-
-        return download(model.strip()[len("hf://") :])
-    return user_path(model)

@@ -83,6 +83,7 @@ def print_summary(status: Mapping[str, Any]) -> None:
     batching = f"callers share batches of up to {engine['max_batch_size']} rows"
     rows = [
         *warning_rows(engine),
+        *_task_rows(engine),
         ("engine", f"{engine['key']}, {format_size(engine['size_bytes'])}, {origin}"),
         ("builder", f"{engine['builder']}, target {engine['target']}"),
         ("runs on", status["runs_on"] + (" (the CPU)" if status["runs_on"] == "onnxruntime" else "")),
@@ -95,6 +96,13 @@ def print_summary(status: Mapping[str, Any]) -> None:
         *split_rows(engine),
     ]
     print_table(("", ""), rows)
+
+
+def _task_rows(engine: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if task := engine.get("task"):  # An older server gives none.
+        known = [(key, value) for key, value in task.items() if value not in (None, "", {})]
+        details = ", ".join(f"{key} {value}" for key, value in known if key not in ("kind", "takes"))
+        yield "task", f"{task['kind']} {task['takes']}: {details}"
 
 
 def _padding_rows(engine: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

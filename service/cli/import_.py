@@ -2,13 +2,14 @@
 
 import argparse
 
+from converters.hub import local_path
 from converters.build.inspection import describe_edge
 from converters.files.read import load_model, read_local
 from converters.job import with_input_shapes
 from converters.options import user_path
 from converters.recipe import Recipe
 from engines.files import write_atomically
-from service.cli.arguments import add_flags, add_json_flag, check_output, given, model_path
+from service.cli.arguments import add_flags, add_json_flag, check_output, given
 from service.cli.display import print_json, print_table, tensor_rows
 
 
@@ -28,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     recipe = Recipe.parse(given(arguments, Recipe))
-    source, _ = with_input_shapes(read_local(*map(model_path, arguments.files)), recipe)
+    source, _ = with_input_shapes(read_local(*map(local_path, arguments.files)), recipe)
     check_output(arguments.output, source)
     model = load_model(source)
     write_atomically(arguments.output, model.SerializeToString())

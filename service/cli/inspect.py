@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     recipe = Recipe.parse({"optimization_level": 0} | given(arguments, Recipe))
     source, recipe = with_input_shapes(read_model(arguments), recipe)
-    report: dict[str, Any] = describe(source) | {"builder": None, "segments": [], "repairs": []}
+    report: dict[str, Any] = describe(source, recipe) | {"builder": None, "segments": [], "repairs": []}
     report["tensorrt_share"] = None
     report["notes"] = ["TensorRT was not asked what it takes; pass --split"]
     if report["size_bytes"] < _SPLIT_BELOW_BYTES if arguments.split is None else arguments.split:

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="[NAME=]MODEL",
-        help=f"{MODEL_HELP}; or a TensorRT engine. Served under its stem unless named",
+        help=f"{MODEL_HELP}; or a TensorRT engine. Served under its stem or its repository's name, unless named",
     )
     add_flags(parser, Settings, "server")
     add_build_flags(parser, VersionOptions, "build options, for the models named here")
@@ -38,13 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if (given(arguments, VersionOptions) or arguments.samples) and not arguments.models:
         raise OptionError("build options apply to the models named on this command line, and there is none")
-    paths = served_files(arguments.models)
+    paths = served_files(arguments.models, options.task)
 
     def show_examples(manager: ModelManager, url: str) -> None:
         logging.getLogger("trtserve").info("the console is at %s/", url)
         for name in paths:
             if loaded := manager.status(name).serving:
-                line = curl_example(url, name, loaded.signature, bool(settings.api_key))
+                line = curl_example(url, loaded, bool(settings.api_key))
                 print(f"\nTry it:\n\n{line}\n", flush=True)
 
     if settings.log_format == "text":

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from converters.hub import local_path
 from converters.converter import Converter
 from converters.errors import ConversionError, VerificationError
 from converters.files.read import read_local
@@ -19,7 +20,6 @@ from service.cli.arguments import (
     add_json_flag,
     add_model,
     given,
-    model_path,
     read_model,
 )
 from service.cli.display import build_monitor, print_json, print_table
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     job = converter.job(source, recipe)
     with build_monitor(show_log=arguments.verbosity is not None) as monitor:
         if arguments.against:
-            other = read_local(model_path(arguments.against))
+            other = read_local(local_path(arguments.against))
             found, layers = converter.examine("compare_with", job, monitor, other, arguments.layers)
             verification = found.judged(recipe.allowed_error_for(quantized=found.quantized))
         else:

@@ -10,6 +10,7 @@ from service.handlers.infer import Inference
 from service.handlers.metadata import Metadata
 from service.handlers.releases import Releases
 from service.handlers.statistics import Statistics
+from service.handlers.tasks import Tasks
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class Handlers:
     releases: Releases
     artifacts: Artifacts
     engines: Engines
+    tasks: Tasks

@@ -10,6 +10,7 @@ from converters.process import Monitor
 from engines.errors import PlanError
 from engines.plan import read_manifest
 from engines.signature import Signature
+from engines.tasks.task import as_original
 from service.errors import NotFoundError
 from service.lifecycle.manager import ModelManager
 from service.store.records import ModelConfig, VersionRecord
@@ -52,7 +53,8 @@ class Artifacts:
     def _cached_signature(self, record: VersionRecord) -> Signature:
         assert record.engine is not None
         try:
-            return read_manifest(self._converter.cache.path(record.engine.key)).signature
+            manifest = read_manifest(self._converter.cache.path(record.engine.key))
+            return as_original(manifest.signature, manifest)
         except PlanError:
             raise NotFoundError(
                 f"the engine of version {record.version} is not in the cache; serve that version, or send it a "

@@ -8,6 +8,7 @@ from starlette.types import Scope
 from service.auth import Access, declared_access
 from service.http.infer_head import INFERENCE_PATTERN
 from service.http.prefix import scope_for, without_prefix
+from service.http.routes.tasks import TASK_PATHS
 
 
 def route_path_under_prefix(api: FastAPI, scope: Scope) -> str:
@@ -32,7 +33,7 @@ def required_access(api: FastAPI, scope: Scope) -> Access | None:
 
 
 def _has_route(api: FastAPI, scope: Scope, path: str) -> bool:
-    return bool(INFERENCE_PATTERN.fullmatch(path) or _find_route(api, scope_for(scope, path)))
+    return bool(path in TASK_PATHS or INFERENCE_PATTERN.fullmatch(path) or _find_route(api, scope_for(scope, path)))
 
 
 def _find_route(api: FastAPI, scope: Scope) -> RouteContext | None:

@@ -117,11 +117,13 @@ def _option_schema(name: str) -> dict[str, Any]:
     schema: dict[str, Any] = {"description": field.description, "type": "string"}
     if UploadFields.is_repeatable(name):
         return schema | {"type": "array", "items": {"type": "string"}}
-    if field.annotation is bool:
-        return schema | {"examples": ["true", "false"], "default": str(field.default).lower()}
-    if get_origin(field.annotation) is Literal:
-        return schema | {"examples": list(get_args(field.annotation)), "default": field.default}
-    return schema if field.default is None else schema | {"default": str(field.default)}
+    default = {} if field.default is None else {"default": str(field.default).lower()}
+    if UploadFields.is_flag(name):
+        return schema | {"examples": ["true", "false"]} | default
+    for annotation in (field.annotation, *get_args(field.annotation)):
+        if get_origin(annotation) is Literal:
+            return schema | {"examples": list(get_args(annotation))} | default
+    return schema | default
 
 
 def _content(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Outcomes:
 
     def record(self, method: str, path: str, status: int, began_at: float, prefix: str = "") -> None:
         """Counts and logs a request. `path` has no prefix, and is logged with it."""
-        if status >= 400 and not path.startswith("/v2/health/"):
+        if status >= 400 and not path.startswith(("/v2/health/", "/health")):
             self.count_error(status)
         if self.logs_all or status == 500:
             log_request(method, prefix + path, status, perf_counter() - began_at)

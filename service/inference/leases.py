@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import NamedTuple, Protocol, Self
 
+from engines.tasks.task import Task
 from service.inference.model import Model
 from service.telemetry.counts import Counts
 
@@ -30,9 +31,11 @@ class ServedVersion:
     """A loaded version as requests see it. Used on the event loop."""
 
     def __init__(
-        self, version_id: VersionId, model: Model, labels: Mapping[str, Sequence[str]], counts: Counts
+        self, version_id: VersionId, model: Model, labels: Mapping[str, Sequence[str]], counts: Counts, task: Task | None = None
     ) -> None:
         self.id, self.model, self.labels, self.counts = version_id, model, labels, counts
+        self.task = task
+        """Set where the version takes text or images too."""
         self.open_leases = 0
         self.leased_at = -math.inf
 

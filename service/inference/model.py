@@ -78,7 +78,12 @@ async def outcome_of(
     raise outcomes.pop()  # type: ignore[misc]
 
 
-async def _wait(answered: asyncio.Future[None], disconnected: Callable[[], Awaitable[object]] | None) -> None:
+async def until_caller_leaves(work: Awaitable[T], disconnected: Callable[[], Awaitable[object]]) -> T:
+    """Awaits the work. If `disconnected` returns first, cancels the work and raises CallerLeftError."""
+    return await _wait(asyncio.ensure_future(work), disconnected)
+
+
+async def _wait(answered: asyncio.Future[T], disconnected: Callable[[], Awaitable[object]] | None) -> T:
     """Watches for a disconnect only after 20 ms, since that needs an extra task."""
     if disconnected is None:
         return await answered
@@ -91,7 +96,7 @@ async def _wait(answered: asyncio.Future[None], disconnected: Callable[[], Await
 
     timer = answered.get_loop().call_later(_WATCH_AFTER_S, watch)
     try:
-        await answered
+        return await answered
     except asyncio.CancelledError:
         if watcher is not None and watcher.done():
             raise CallerLeftError("the caller disconnected") from None

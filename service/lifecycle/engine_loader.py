@@ -18,18 +18,21 @@ from converters.source import Source, content_digest, is_engine, relative_path
 from engines.cuda.budget import Account
 from engines.errors import HostError
 from engines.plan import Plan
+from engines.tasks.task import as_original, open_task, scales_pixels
 from service.inference.engine_model import EngineModel
 from service.inference.leases import ServedVersion, VersionId
 from service.inference.model import Model
 from service.inference.out_of_range import NoGrowth, OutOfRangeModel
 from service.inference.pieces import PiecewiseModel
 from service.inference.program import Program, original_of, program_of
+from service.inference.scaled_pixels import ScaledPixelsModel
 from service.lifecycle.activity import Activity
 from service.lifecycle.gpus import Gpus
 from service.lifecycle.heap import trim_heap_soon
 from service.lifecycle.loaded import LoadedVersion, check_labels, why_unpadded
 from service.lifecycle.strikes import Strikes
 from service.settings import Settings
+from service.store.intake import contents_of
 from service.store.labels import Labels
 from service.store.records import Contents, VersionRecord
 from service.store.version_files import VersionFiles
@@ -79,8 +82,8 @@ class EngineLoader:
         """Returns the record with its contents, and with the shapes that its Triton config implies."""
         paths, first = self._files.paths(record), record.files[0]
         if record.config is None:
-            source = self._converter.isolated("read_upload", (paths,), monitor)
-            return structs.replace(record, contents=_uploaded_contents(source, paths))
+            source = self._converter.isolated("read_uploaded", (paths, record.options.get("task")), monitor)
+            return structs.replace(record, contents=contents_of(source, paths))
         if record.is_mounted and is_engine(paths[first]):
             contents = Contents(first, {}, content_digest(paths[first], {}), is_engine=True)
             return structs.replace(record, contents=contents)
@@ -93,7 +96,7 @@ class EngineLoader:
             weights = {at: str(relative_path(at)) for at in source.weights}
             contents = Contents(first, weights, source.digest, metadata=read_metadata(source.graph))
         else:
-            contents = _uploaded_contents(source, paths)
+            contents = contents_of(source, paths)
         options = fitted_options(record.config, VersionOptions.parse(record.options), inputs)
         return structs.replace(record, contents=contents, options=options.model_dump(mode="json"))
 
@@ -153,12 +156,13 @@ class EngineLoader:
                     stack.enter_context(original.running(activity.monitor.cancelled.is_set))
                 grow = partial(self._grow, record)
                 model = OutOfRangeModel(_title(record), model, original, counts, grow, options.max_batch_size)
-            served = ServedVersion(
-                version_id, _apply_config(record, options, conversion, model), labels, counts
-            )
+            if scales_pixels(conversion.manifest):
+                model = ScaledPixelsModel(model, as_original(model.signature, conversion.manifest))
+            model = _apply_config(record, options, conversion, model)
+            served = ServedVersion(version_id, model, labels, counts, open_task(conversion))
             if warning := conversion.fallback_warning:
                 logger.warning("%s version %d: %s", *version_id, warning)
-            wire = wire_of(record.config, conversion.signature)
+            wire = wire_of(record.config, as_original(conversion.signature, conversion.manifest))
             engine_facts = (
                 conversion,
                 accounts,
@@ -225,12 +229,6 @@ class EngineLoader:
                 f"{record.name}/{record.files[0]} has changed since it was read, and no engine of it as it "
                 f"was is cached; POST /v2/repository/models/{record.name}/load"
             )
-
-
-def _uploaded_contents(source: Source, paths: Mapping[str, Path]) -> Contents:
-    names = {path: name for name, path in paths.items()}
-    weights = {location: names[path] for location, path in source.weights.items()}
-    return Contents(source.name, weights, source.digest, framework=source.framework)
 
 
 def _metadata(record: VersionRecord, source: Source) -> str:

@@ -20,6 +20,8 @@ from service.handlers.infer import Inference
 from service.handlers.metadata import Metadata
 from service.handlers.releases import Releases
 from service.handlers.statistics import Statistics
+from service.handlers.task_models import TaskModels
+from service.handlers.tasks import Tasks
 from service.http.app import App
 from service.lifecycle.grower import Grower
 from service.lifecycle.manager import ModelManager
@@ -83,8 +85,9 @@ class Service:
         self._reloader = FolderReloader(host.sync, repository, manager) if host.sync else None
         statistics = Statistics(manager, target, settings, context.ledger, context.ledgers)
         releases = Releases(manager, grower, repository, target, settings, statistics.siblings)
+        inference = Inference(manager, settings)
         self.handlers = Handlers(
-            Inference(manager, settings),
+            inference,
             Health(manager, is_strict=settings.strict_readiness),
             Metadata(manager),
             statistics,
@@ -92,6 +95,7 @@ class Service:
             releases,
             Artifacts(manager, repository.files, converter),
             Engines(converter.cache, manager, context.ledgers),
+            Tasks(inference, TaskModels(manager)),
         )
         self.app = App(self.handlers, settings)
         self._tasks = [asyncio.create_task(self.handlers.statistics.keep_publishing())]

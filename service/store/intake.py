@@ -1,12 +1,14 @@
 """Prepares a new version, from an upload, a load request, a command line or a mounted folder."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from converters.model_files import has_companions
+from converters.source import Source
 from service.store.layout import SAMPLES_FILE, file_path
-from service.store.records import CONFIG_REVISION, ModelConfig, Origin, VersionRecord
+from service.store.records import CONFIG_REVISION, Contents, ModelConfig, Origin, VersionRecord
 from service.version_options import VersionOptions
 
 
@@ -20,6 +22,7 @@ def new_record(
     stamp: str = "",
 ) -> VersionRecord:
     """Returns the record of a queued version. `Repository.add_version` may give it a higher number."""
+    options = options.for_files(has_companions=config is None and has_companions(files))
     return VersionRecord(
         name=name,
         version=number,
@@ -30,6 +33,19 @@ def new_record(
         config=config,
         config_revision=CONFIG_REVISION,
         stamp=stamp,
+    )
+
+
+def contents_of(source: Source, files: Mapping[str, Path]) -> Contents:
+    """Says which file is what, for a source that was read from these files."""
+    names = {path: name for name, path in files.items()}
+    return Contents(
+        names[source.graph],
+        {location: names[path] for location, path in source.weights.items()},
+        source.digest,
+        source.is_engine,
+        source.framework,
+        companions={name: names[path] for name, path in source.companions.items()},
     )
 
 

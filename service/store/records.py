@@ -29,6 +29,8 @@ class Contents(Struct, frozen=True):
     framework: Framework = "onnx"
     metadata: str = ""
     """A mounted ONNX file's own metadata, kept since the version may outlast its folder."""
+    companions: dict[str, str] = {}
+    """The names of the Hugging Face files that say how the model is used, by their paths in its folder."""
 
 
 class TensorConfig(Struct, frozen=True):

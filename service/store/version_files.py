@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from converters.source import Source, content_digest
+from converters.source import Source, content_digest, relative_path
 from service.errors import ConflictError
 from service.store.labels import Labels
 from service.store.layout import LABELS_FILE, LOG_FILE, SAMPLES_FILE, Layout, file_path
@@ -43,12 +43,13 @@ class VersionFiles:
         if not record.is_mounted:
             weights = {location: paths[name] for location, name in contents.weights.items()}
             return Source(
-                contents.graph,
+                relative_path(contents.graph).name if contents.companions else contents.graph,
                 graph,
                 weights,
                 contents.digest,
                 contents.is_engine,
                 framework=contents.framework,
+                companions={place: paths[name] for place, name in contents.companions.items()},
             ).with_samples(self.samples(record))
         graph = graph.absolute()
         weights = {location: graph.parent / name for location, name in contents.weights.items()}

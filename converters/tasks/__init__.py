@@ -1,0 +1,1 @@
+"""Reads a model's task from its Hugging Face files, and makes the graph that carries the task out."""

@@ -1,0 +1,152 @@
+"""Embeds, reranks and classifies text and images, whichever route asked."""
+
+import asyncio
+import base64
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TypeVar
+from urllib.parse import unquote_to_bytes
+from weakref import WeakKeyDictionary
+
+from engines.datatypes import Array
+from engines.task_spec import TaskKind, TaskSpec
+from engines.tasks.answers import check_dimensions, check_finite
+from engines.tasks.task import Task
+from engines.tasks.text import TextOptions
+from service.errors import RequestError
+from service.handlers.infer import Inference
+from service.handlers.task_models import TaskModels
+from service.inference.calls import failure_reason
+from service.inference.leases import ServedVersion, VersionId
+from service.inference.request import InferResult
+from service.tasks.preparing import Preparer, Rows
+from service.tasks.running import Pace, run_rows
+
+T = TypeVar("T")
+
+_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
+_DATA_URL = re.compile(r"\s*data:(?P<type>[^,;\s]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    kind: TaskKind
+    model: str | None
+    field: str
+    """What the route calls the entries, for errors."""
+    texts: Sequence[str] = ()
+    """Sentences, documents, or the `data:` URLs of pictures."""
+    files: Sequence[bytes] = ()
+    query: str | None = None
+    options: TextOptions = field(default_factory=TextOptions)
+    dimensions: int | None = None
+
+    @property
+    def has_images(self) -> bool:
+        found = (_DATA_URL.match(text) for text in self.texts)
+        is_all_urls = all(each and each["type"].lower().startswith("image/") for each in found)
+        return self.query is None and bool(self.files or (self.texts and is_all_urls))
+
+
+@dataclass(frozen=True)
+class TaskAnswer:
+    version: VersionId
+    task: TaskSpec
+    rows: Array
+    """An embedding or the logits for each entry."""
+    labels: Sequence[str]
+    tokens: int
+    """0 for images."""
+    result: InferResult
+
+
+class Tasks:
+    def __init__(self, inference: Inference, models: TaskModels) -> None:
+        self._inference, self.models = inference, models
+        self._preparer = Preparer()
+        self._paces = WeakKeyDictionary[ServedVersion, Pace]()
+
+    async def answer(
+        self, request: TaskRequest, began_at: float, encode: Callable[[TaskAnswer], Awaitable[T]]
+    ) -> T:
+        """Runs a request on one version, and counts it there once `encode` has written its answer."""
+        takes = "image" if request.has_images else "text"
+        name, number = await self.models.resolve(request.model, request.kind, takes)
+        with await self._inference.leases.lease(name, number) as lease:
+            served = lease.version
+            try:
+                answer = await self._run(served, request)
+                encoded = await encode(answer)
+            except Exception as error:
+                served.counts.failed(failure_reason(error), perf_counter() - began_at)
+                raise
+            except asyncio.CancelledError:
+                served.counts.failed("CANCELED", perf_counter() - began_at)
+                raise
+            self._inference.count_success(served, answer.result, began_at)
+        return encoded
+
+    async def _run(self, served: ServedVersion, request: TaskRequest) -> TaskAnswer:
+        task, model, read_at = _task_for(served, request.kind), served.model, perf_counter()
+        output = task.spec.output
+        if (width := model.signature.output_by_name[output].shape[-1]) > 0:
+            check_dimensions(request.dimensions, width)
+        model.check_room(0)
+        rows = await self._prepare(served, task, request)
+        if (pace := self._paces.get(served)) is None:
+            pace = self._paces[served] = Pace()
+        empty = self._inference.request({}, (output,), None, read_at, self._inference.max_timeout_s)
+        result = await run_rows(model, pace, rows, empty)
+        check_finite(result.outputs[output], request.field)
+        tokens = sum(rows.lengths) if task.encoder else 0
+        return TaskAnswer(served.id, task.spec, result.outputs[output], served.labels.get(output, ()), tokens, result)
+
+    async def _prepare(self, served: ServedVersion, task: Task, request: TaskRequest) -> Rows:
+        name = served.id.name
+        if task.encoder is not None:
+            if request.has_images:
+                raise RequestError(f"model {name!r} takes text, and `{request.field}` holds pictures; send text")
+            return await self._preparer.texts(
+                task.encoder, served.model.signature, request.texts, request.field, request.options, request.query
+            )
+        assert task.spec.image is not None
+        if request.options.prompt or request.options.prompt_name:
+            raise RequestError(f"model {name!r} takes pictures, which have no prompt; leave it out")
+        files = request.files or await asyncio.to_thread(_files_of, request.texts, request.field)
+        return await self._preparer.images(task.spec.image, files, request.field)
+
+
+def _task_for(served: ServedVersion, kind: TaskKind) -> Task:
+    name = served.id.name
+    if (task := served.task) is None:
+        raise RequestError(
+            f"model {name!r} takes only tensors, at /v2/models/{name}/infer; to send it text or images, serve it "
+            "from its folder or repository, which has its config.json and its tokenizer or image processor"
+        )
+    if task.spec.kind != kind:
+        raise RequestError(
+            f"model {name!r} is served to {task.spec.kind}, at {_ROUTES[task.spec.kind]}; call that route, or "
+            f"serve the model with task={kind}"
+        )
+    return task
+
+
+def _files_of(urls: Sequence[str], field: str) -> list[bytes]:
+    from engines.tasks.images import check_count
+
+    check_count(len(urls), field)
+    files = []
+    for index, url in enumerate(urls):
+        if (head := _DATA_URL.match(url)) is None:
+            raise RequestError(
+                f"{field}[{index}] is not a picture as a `data:` URL, like data:image/jpeg;base64,/9j/4AAQ. The "
+                "server fetches no URL and reads no path; send the picture so, or as a multipart `image` file"
+            )
+        try:
+            encoded = b"".join(unquote_to_bytes(url[head.end() :]).split()).rstrip(b"=")
+            files.append(base64.b64decode(encoded + b"=" * (-len(encoded) % 4), b"-_", validate=True))
+        except ValueError as error:
+            raise RequestError(f"{field}[{index}] is not base64 ({error}); encode the file again") from None
+    return files

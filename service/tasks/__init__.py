@@ -1,0 +1,1 @@
+"""Takes a request's text or images through a version's model: prepared on threads, and run in pieces."""
