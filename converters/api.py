@@ -54,6 +54,8 @@ def load(plan: Conversion) -> Iterator[Session]:
     if target.flavour is not None and target.runs_on == "onnxruntime":
         logger.warning("%s", target.describe())
     monitor = Monitor(log=logger.debug)
-    with plan.converter.load(job.source, job.recipe, monitor, open_runner) as (conversion, runner):
-        with closing(Session(runner, conversion)) as session:
-            yield session
+    with (
+        plan.converter.load(job.source, job.recipe, monitor, open_runner) as (conversion, runner),
+        closing(Session(runner, conversion)) as session,
+    ):
+        yield session

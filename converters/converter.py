@@ -22,6 +22,7 @@ from converters.errors import (
     GpuFullError,
     RunTimeoutError,
     SamplesError,
+    TaskError,
     TooLargeError,
     VerificationError,
 )
@@ -223,6 +224,8 @@ class Converter:
                         return conversion
                 reason = f"it could not be verified: {conversion.verification.reason}"
             except GpuFullError:  # FP32 needs more memory still, and the GPU may be free later.
+                raise
+            except TaskError:  # No precision would mend the files.
                 raise
             except (ConversionError, BackendError, PlanError) as error:
                 reason = shortened(str(error))

@@ -12,6 +12,10 @@ class ConversionError(TrtserveError):
     """The model cannot be converted with these options."""
 
 
+class TaskError(ConversionError):
+    """A model's Hugging Face files cannot be read or exported, or give no task that is implemented."""
+
+
 class GpuFullError(ConversionError):
     """The build process found too little free memory on the GPU."""
 

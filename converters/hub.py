@@ -10,7 +10,13 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from converters.errors import ConversionError, OptionError
-from converters.model_files import SAFETENSORS, SAFETENSORS_INDEX, choose_graph, companions_among, shards_among
+from converters.model_files import (
+    SAFETENSORS,
+    SAFETENSORS_INDEX,
+    choose_graph,
+    companions_among,
+    shards_among,
+)
 from converters.options import user_path
 from converters.process import Monitor, run_isolated
 from converters.source import is_confined, relative_path
@@ -76,7 +82,9 @@ class _Repository:
                         self.name, revision=self.revision, local_files_only=True, ignore_patterns="*"
                     )
                     names = sorted(str(f.relative_to(cached)) for f in Path(cached).rglob("*") if f.is_file())
-                    logger.warning("the hub cannot list %s, so its cached files are used: %s", self.name, names)
+                    logger.warning(
+                        "the hub cannot list %s, so its cached files are used: %s", self.name, names
+                    )
                     return names
                 raise
 

@@ -108,7 +108,8 @@ class Recipe(Options, frozen=True):
         "Default: from the files of a folder or a repository, and none for a single ONNX file.",
     )
     pooling: Annotated[Literal["mean", "cls", "last", "max"] | None, any_case] = Field(
-        None, description="How tokens become one embedding: mean, cls, last or max. Default: from the model's files."
+        None,
+        description="How tokens become one embedding: mean, cls, last or max. Default: from the model's files.",
     )
     normalize: Flag | None = Field(
         None,

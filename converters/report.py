@@ -231,14 +231,18 @@ def _ranges(specs: Iterable[InputSpec]) -> dict[str, dict[str, list[int]]]:
 
 
 def _task_report(task: TaskSpec, signature: Signature) -> TaskReport:
-    width, text, is_embedder = signature.output_by_name[task.output].shape[-1], task.text, task.kind == "embed"
+    width, text, is_embedder = (
+        signature.output_by_name[task.output].shape[-1],
+        task.text,
+        task.kind == "embed",
+    )
     return TaskReport(
         kind=task.kind,
         takes=task.takes,
-        max_tokens=text and text.max_tokens,
-        prompts=text and text.prompts,
-        default_prompt=text and text.default_prompt,
-        image_size=task.image and task.image.crop,
+        max_tokens=text.max_tokens if text else None,
+        prompts=text.prompts if text else None,
+        default_prompt=text.default_prompt if text else None,
+        image_size=task.image.crop if task.image else None,
         dimensions=width if is_embedder and width > 0 else None,
         pooling=task.pooling,
         normalize=task.is_normalized if is_embedder else None,
@@ -274,5 +278,5 @@ def engine_report(manifest: Manifest, *, cache_hit: bool) -> EngineReport:
         lowered_nodes=manifest.lowered_nodes,
         kept_in_fp32=list(manifest.kept_in_fp32),
         revision=manifest.revision,
-        task=manifest.task and _task_report(manifest.task, signature),
+        task=_task_report(manifest.task, signature) if manifest.task else None,
     )

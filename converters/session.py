@@ -66,7 +66,9 @@ class Session:
         logits = self._answer(task, documents, "documents", TextOptions(truncate=truncate), query)
         return scores_of(logits[:, 0], "none" if raw_scores else task.spec.scoring)
 
-    def classify(self, inputs: Sequence[Entry], *, top_n: int = 5, truncate: bool = True) -> list[list[Label]]:
+    def classify(
+        self, inputs: Sequence[Entry], *, top_n: int = 5, truncate: bool = True
+    ) -> list[list[Label]]:
         """Returns the best labels for each text or picture, each as {"label": ..., "score": ...}."""
         task = self._task_for("classify")
         logits = self._answer(task, inputs, "inputs", TextOptions(truncate=truncate))
@@ -79,7 +81,9 @@ class Session:
     def _task_for(self, kind: TaskKind) -> Task:
         if self._task is None or self._task.spec.kind != kind:
             own = self._task.spec.kind if self._task else "run"
-            raise InputError(f"this model is called with `{own}`; convert its folder with task={kind!r} to {kind}")
+            raise InputError(
+                f"this model is called with `{own}`; convert its folder with task={kind!r} to {kind}"
+            )
         return self._task
 
     def _answer(
@@ -101,7 +105,12 @@ class Session:
         return rows
 
     def _text_rows(
-        self, encoder: TextEncoder, entries: Sequence[Entry], field: str, options: TextOptions, query: str | None
+        self,
+        encoder: TextEncoder,
+        entries: Sequence[Entry],
+        field: str,
+        options: TextOptions,
+        query: str | None,
     ) -> _Rows:
         texts = [entry for entry in entries if isinstance(entry, str)]
         if len(texts) < len(entries):
@@ -112,7 +121,9 @@ class Session:
             check_text(query, "`query`")
             prompt, (query_ids,) = "", encoder.split([prompt + query])
         rows = encoder.rows(texts, range(len(texts)), field, options, prompt, query_ids)
-        return [len(row.ids) for row in rows], lambda indexes: text_tensors(rows, indexes, field, self.signature)
+        return [len(row.ids) for row in rows], lambda indexes: text_tensors(
+            rows, indexes, field, self.signature
+        )
 
     def _run(self, inputs: Tensors) -> Tensors:
         with self._lock:

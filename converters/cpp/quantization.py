@@ -101,7 +101,10 @@ def _read_samples(runnable: RunnableGraph, inputs: Inputs, path: Path) -> tuple[
     specs = [
         InputSpec(name, "FP32", (rows, *map(Range.fixed, row))) for name, row in inputs.row_shapes.items()
     ]
-    signature, samples = Signature(tuple(specs), (), rows.max, None), Samples(read_samples(path), runnable.model)
+    signature, samples = (
+        Signature(tuple(specs), (), rows.max, None),
+        Samples(read_samples(path), runnable.model),
+    )
     trials = []
     for batch in samples.batches(signature, _JUDGED_BATCHES * _BATCH_ROWS // min(rows.max, _BATCH_ROWS)):
         if (outputs := runnable.reference.run(batch)) is None:

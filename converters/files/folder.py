@@ -78,4 +78,6 @@ def _with_companions(source: Source, files: Mapping[str, Path], task: str | None
     companions = {name: files[name] for name in companions_among(files)}
     if source.framework == "onnx" and (task == "none" or not companions):
         return source
-    return replace(source, companions=companions, digest=content_digest(source.graph, source.weights, companions))
+    return replace(
+        source, companions=companions, digest=content_digest(source.graph, source.weights, companions)
+    )

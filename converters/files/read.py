@@ -17,7 +17,9 @@ _PROTOBUF_LIMIT_BYTES = 2**31 - 1
 
 def load_model(source: Source) -> ModelProto:
     if source.framework == "transformers":
-        raise ConversionError(f"{source.name!r} is no graph, and this command exports none; name an ONNX file")
+        raise ConversionError(
+            f"{source.name!r} is no graph, and this command exports none; name an ONNX file"
+        )
     return import_pair(source) if source.is_legacy else load_graph(source.graph, source.name)
 
 

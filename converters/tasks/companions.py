@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from engines.sizes import format_size
 
 T = TypeVar("T")
@@ -29,18 +29,18 @@ class Companions:
     def path(self, name: str) -> Path:
         if name not in self.paths:
             how = f" (with curl, as `-F 'model=@{name};filename={name}'`)" if "/" in name else ""
-            raise ConversionError(f"the model's file {name!r} is missing; give it too{how}")
+            raise TaskError(f"the model's file {name!r} is missing; give it too{how}")
         return self.paths[name]
 
     def text(self, name: str) -> str:
         if (path := self.path(name)).stat().st_size > _LIMIT_BYTES:
-            raise ConversionError(f"{name!r} is over {format_size(_LIMIT_BYTES)}; give the model's own file")
+            raise TaskError(f"{name!r} is over {format_size(_LIMIT_BYTES)}; give the model's own file")
         try:
             text = path.read_text("utf-8-sig")
         except UnicodeDecodeError:
-            raise ConversionError(f"{name!r} is not UTF-8 text; save it as UTF-8") from None
+            raise TaskError(f"{name!r} is not UTF-8 text; save it as UTF-8") from None
         if text.startswith("version https://git-lfs"):
-            raise ConversionError(f"{name!r} is a Git LFS pointer; run `git lfs pull` to fetch the file")
+            raise TaskError(f"{name!r} is a Git LFS pointer; run `git lfs pull` to fetch the file")
         return text
 
     def read(self, name: str, kind: type[T]) -> T:
@@ -51,7 +51,7 @@ class Companions:
                 document = {key: value for key, value in document.items() if value is not None}
             return msgspec.convert(document, kind, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            raise ConversionError(f"{name!r} cannot be read ({error}); mend it, or download it again") from None
+            raise TaskError(f"{name!r} cannot be read ({error}); mend it, or download it again") from None
 
     def read_or_defaults(self, name: str, kind: type[T]) -> T:
         return self.read(name, kind) if name in self else kind()

@@ -8,7 +8,13 @@ from onnx import ModelProto, helper, numpy_helper
 
 from converters.graph.walk import opset
 
-_AXES_ARE_AN_INPUT_SINCE = {"ReduceL2": 18, "ReduceMax": 18, "ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}
+_AXES_ARE_AN_INPUT_SINCE = {
+    "ReduceL2": 18,
+    "ReduceMax": 18,
+    "ReduceMean": 18,
+    "ReduceSum": 13,
+    "Unsqueeze": 13,
+}
 
 
 class Draft:

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.graph.walk import all_nodes, declared_shape
 from converters.tasks.companions import TENSORS_ALONE
 from converters.tasks.draft import Draft
@@ -17,13 +17,13 @@ _LENGTH_KEY = "max_length"
 def prepare_for_text(model: ModelProto, max_tokens: int) -> None:
     inputs = {value.name: declared_shape(value) for value in model.graph.input}
     if not {"input_ids", "attention_mask"} <= inputs.keys() <= set(TEXT_INPUTS):
-        raise ConversionError(
+        raise TaskError(
             f"a model of text takes input_ids, attention_mask and perhaps token_type_ids, and this graph takes "
             f"{list(inputs)[:10]}; export it with those, or {TENSORS_ALONE}"
         )
     for name, shape in inputs.items():
         if shape is None or len(shape) != 2 or isinstance(shape[1], int):
-            raise ConversionError(
+            raise TaskError(
                 f"input {name!r} has the shape {shape}, and text needs [batch, length] with any length; export the "
                 f"model with that dimension dynamic, or {TENSORS_ALONE}"
             )
@@ -38,7 +38,7 @@ def add_pixel_scaling(model: ModelProto, spec: ImageSpec) -> None:
     """
     graph, sizes = model.graph, [3, *spec.crop]
     if [value.name for value in graph.input] != [PIXELS]:
-        raise ConversionError(
+        raise TaskError(
             f"a model of images takes {PIXELS} alone, and this graph takes {[v.name for v in graph.input][:10]}; "
             f"export it so, or {TENSORS_ALONE}"
         )
@@ -47,7 +47,7 @@ def add_pixel_scaling(model: ModelProto, spec: ImageSpec) -> None:
         size == wanted for size, wanted in zip(shape[1:], sizes, strict=True) if isinstance(size, int)
     )
     if not fits or pixels.elem_type != TensorProto.FLOAT:
-        raise ConversionError(
+        raise TaskError(
             f"the image processor gives FP32 {PIXELS} of [batch, {', '.join(map(str, sizes))}], and the graph "
             f"takes another type or {shape}; give files that belong together, or {TENSORS_ALONE}"
         )
@@ -63,7 +63,9 @@ def add_pixel_scaling(model: ModelProto, spec: ImageSpec) -> None:
         values = draft.constant(np.reshape(channels, (1, 3, 1, 1)))
         return draft.add("Where", is_unscaled, values, draft.constant(otherwise))
 
-    scaled = draft.add("Add", draft.add("Mul", PIXELS, for_each_row(spec.scale, 1)), for_each_row(spec.offset, 0))
+    scaled = draft.add(
+        "Add", draft.add("Mul", PIXELS, for_each_row(spec.scale, 1)), for_each_row(spec.offset, 0)
+    )
     for node in readers:
         node.input[:] = [scaled if name == PIXELS else name for name in node.input]
 
@@ -72,7 +74,7 @@ def check_logits(model: ModelProto, label_count: int) -> None:
     outputs = {value.name: declared_shape(value) for value in model.graph.output}
     shape = outputs.get("logits") or [None, None]
     if "logits" not in outputs or len(shape) != 2 or (isinstance(shape[1], int) and shape[1] != label_count):
-        raise ConversionError(
+        raise TaskError(
             f"config.json calls for an output `logits` of [batch, {label_count}], and the graph has {outputs}; "
             f"give files that belong together, or {TENSORS_ALONE}"
         )

@@ -4,8 +4,8 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from safetensors import SafetensorError, safe_open
 
-from converters.errors import ConversionError
-from converters.graph.walk import declared_shape
+from converters.errors import TaskError
+from converters.graph.walk import all_graphs, declared_shape
 from converters.tasks.companions import TENSORS_ALONE
 from converters.tasks.draft import Draft
 from converters.tasks.modules import Dense
@@ -19,8 +19,7 @@ _HIDDEN = float(np.finfo(np.float32).min)
 
 def add_embedding(model: ModelProto, reading: Reading) -> None:
     graph, draft, name = model.graph, Draft(model, "embedding"), reading.spec.output
-    if any(name in node.output for node in graph.node):
-        raise ConversionError(f"the graph has a tensor called {name!r} already; rename it, or {TENSORS_ALONE}")
+    _free_name(model, name)
     tokens = _token_output(model)
     shape = declared_shape(tokens) or [None] * 3
     is_map = len(shape) == 4
@@ -35,7 +34,9 @@ def add_embedding(model: ModelProto, reading: Reading) -> None:
     channels = shape[1 if is_map else 2]
     width = channels * len(pooled) if isinstance(channels, int) else None
     for layer in reading.layers:
-        x, width = _dense(draft, x, layer, width) if isinstance(layer, Dense) else (_normalized(draft, x), width)
+        x, width = (
+            _dense(draft, x, layer, width) if isinstance(layer, Dense) else (_normalized(draft, x), width)
+        )
     if (kept := reading.kept_dimensions) is not None:
         x = draft.add("Slice", x, *(draft.constant([value], np.int64) for value in (0, kept, 1)))
         width = width and min(width, kept)
@@ -43,12 +44,26 @@ def add_embedding(model: ModelProto, reading: Reading) -> None:
     graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [shape[0], width]))
 
 
+def _free_name(model: ModelProto, name: str) -> None:
+    """Renames an inner tensor that has the name, as PyTorch's first lookup does."""
+    if any(value.name == name for value in model.graph.output):
+        raise TaskError(f"the graph has an output called {name!r} already; rename it, or {TENSORS_ALONE}")
+    inner = f"{name}::inner"
+    for graph in all_graphs(model):
+        for value in (*graph.value_info, *graph.initializer, *graph.output):
+            if value.name == name:
+                value.name = inner
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [inner if each == name else each for each in names]
+
+
 def _token_output(model: ModelProto) -> ValueInfoProto:
     """Returns the output with a vector for each token. Any other of that shape could be logits, so it goes by name."""
-    outputs = {value.name: value for value in model.graph.output}
+    outputs: dict[str, ValueInfoProto] = {value.name: value for value in model.graph.output}
     found = next((outputs[name] for name in _TOKEN_OUTPUTS if name in outputs), None)
     if found is None or len(declared_shape(found) or [None] * 3) not in (3, 4):
-        raise ConversionError(
+        raise TaskError(
             f"task=embed pools an output called {' or '.join(_TOKEN_OUTPUTS)}, with a vector for each token, and "
             f"the graph has {list(outputs)[:10]}; export the bare encoder under that name, or {TENSORS_ALONE}"
         )
@@ -82,7 +97,7 @@ def _pool_image(draft: Draft, states: str, mode: str, *, is_map: bool) -> str:
     if mode == "cls" and not is_map:
         return draft.add("Gather", states, draft.constant(0, np.int64), axis=1)
     if mode not in ("mean", "max"):
-        raise ConversionError(f"this model of images has nothing for pooling={mode} to take; use mean or max")
+        raise TaskError(f"this model of images has nothing for pooling={mode} to take; use mean or max")
     return draft.along(f"Reduce{mode.title()}", states, [2, 3] if is_map else [1], keepdims=0)
 
 
@@ -98,11 +113,11 @@ def _dense(draft: Draft, x: str, layer: Dense, width: int | None) -> tuple[str, 
             weight = file.get_tensor("linear.weight")
             bias = file.get_tensor("linear.bias") if layer.has_bias else None
     except SafetensorError as error:
-        raise ConversionError(
+        raise TaskError(
             f"'{layer.folder}/model.safetensors' cannot be read ({error}); download it again"
         ) from None
     if width not in (None, weight.shape[-1]):
-        raise ConversionError(
+        raise TaskError(
             f"the dense layer {layer.folder!r} takes {weight.shape[-1]} values, and is given {width}; use the "
             "model's own `pooling`"
         )

@@ -43,7 +43,9 @@ def example_pictures() -> list[Image.Image]:
         pictures = [portrait := file.convert("RGB")]
     while len(pictures) < _PICTURES:
         width, height = (int(random.integers(side // 3, side)) for side in portrait.size)
-        left, top = (int(random.integers(0, room)) for room in (portrait.width - width, portrait.height - height))
+        left, top = (
+            int(random.integers(0, room)) for room in (portrait.width - width, portrait.height - height)
+        )
         pictures.append(portrait.crop((left, top, left + width, top + height)))
     return pictures
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.child import memory_left_bytes, report_progress
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.files.read import read_local
 from converters.model_files import SAFETENSORS, SAFETENSORS_INDEX
 from converters.process import Monitor, run_isolated
@@ -30,13 +30,13 @@ _NAMES_OTHER_FILES = ("_file", "_files", "transformers_weights", "attn_implement
 def export(source: Source, task: TaskSpec | None, folder: Path) -> Source:
     """Writes model.onnx into the empty folder, and the tokenizer of a model of text. Returns the graph."""
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
-        raise ConversionError(
+        raise TaskError(
             f"the model has no ONNX file, and making one from {source.name} needs {', '.join(missing)}; run "
             "`pip install 'trtserve[export]'` where the model is built"
         )
     files = Companions(source.companions)
     if files.read("config.json", ModelConfig).quantization_config is not None:
-        raise ConversionError("config.json says that the weights are quantized; give the model in floats")
+        raise TaskError("config.json says that the weights are quantized; give the model in floats")
     report_progress("exporting", 0.03)
     _lay_out(source, files, pretrained := folder / "pretrained")
     run_isolated(
@@ -57,12 +57,12 @@ def _lay_out(source: Source, files: Companions, folder: Path) -> None:
         if name != SAFETENSORS_INDEX:
             what, fix = lookalike(path) or ("not a safetensors file", "download it again")
             if what != "a safetensors file":
-                raise ConversionError(f"{name!r} is {what}. To fix this, {fix}")
+                raise TaskError(f"{name!r} is {what}. To fix this, {fix}")
             (folder / name).symlink_to(path.absolute())
     if source.name != SAFETENSORS:
         index = Companions({source.name: source.graph}).read(source.name, dict[str, dict[str, Any]])
         if missing := sorted(set(map(str, index.get("weight_map", {}).values())) - source.weights.keys()):
-            raise ConversionError(f"the weight file {missing[0]!r}, which {source.name} names, is missing")
+            raise TaskError(f"the weight file {missing[0]!r}, which {source.name} names, is missing")
         (folder / source.name).write_text(json.dumps(index))
     for name, path in files.paths.items():
         if name in ("config.json", "tokenizer_config.json", "special_tokens_map.json"):

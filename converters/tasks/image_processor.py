@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.tasks.companions import TENSORS_ALONE, Companions, ModelConfig
 from engines.task_spec import ImageSpec
 
@@ -94,7 +94,7 @@ def read_image_spec(files: Companions, model: ModelConfig) -> ImageSpec:
     if config.do_normalize:
         mean, std = _channels(config.image_mean, defaults.mean), _channels(config.image_std, defaults.std)
     if 0 in std:
-        raise ConversionError(f"{PROCESSOR_FILE} has an image_std of 0; mend it")
+        raise TaskError(f"{PROCESSOR_FILE} has an image_std of 0; mend it")
     factor = config.rescale_factor if config.do_rescale else 1
     return ImageSpec(
         resize,
@@ -134,5 +134,5 @@ def _channels(given: _PerChannel | None, default: tuple[float, float, float]) ->
     return given if isinstance(given, tuple) else (given, given, given)
 
 
-def _not_implemented(what: str) -> ConversionError:
-    return ConversionError(f"{PROCESSOR_FILE} {what}, which is not implemented; {TENSORS_ALONE}")
+def _not_implemented(what: str) -> TaskError:
+    return TaskError(f"{PROCESSOR_FILE} {what}, which is not implemented; {TENSORS_ALONE}")

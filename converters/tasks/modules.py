@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.tasks.companions import TENSORS_ALONE, Companions
 
 MODULES_FILE = "modules.json"
@@ -86,7 +86,7 @@ def library_config(files: Companions) -> LibraryConfig:
         return LibraryConfig()
     config = files.read_or_defaults("config_sentence_transformers.json", LibraryConfig)
     if config.model_type not in ("SentenceTransformer", "CrossEncoder"):
-        raise ConversionError(f"the model is a {config.model_type}, which is not implemented; {TENSORS_ALONE}")
+        raise TaskError(f"the model is a {config.model_type}, which is not implemented; {TENSORS_ALONE}")
     return config
 
 
@@ -107,7 +107,7 @@ def transformer_config(files: Companions) -> TransformerConfig:
     if config.modality_config not in (None, *_PLAIN_FORWARD):
         unknown.append("modality_config")
     if unknown:
-        raise ConversionError(f"{name} sets {unknown[0]!r} in a way that is not implemented; {TENSORS_ALONE}")
+        raise TaskError(f"{name} sets {unknown[0]!r} in a way that is not implemented; {TENSORS_ALONE}")
     return config
 
 
@@ -118,7 +118,7 @@ def has_pooling(files: Companions) -> bool:
 def check_is_alone(files: Companions) -> None:
     """Raises unless the transformer's logits are the model's answer."""
     if later := _later_modules(files):
-        raise ConversionError(
+        raise TaskError(
             f"{MODULES_FILE} has a {later[0].kind} module after the transformer, which only task=embed carries "
             f"out; use that, or {TENSORS_ALONE}"
         )
@@ -131,7 +131,7 @@ def pooling_modes(files: Companions) -> tuple[str, ...]:
         return ()
     config = files.read(name := f"{entry.path}/config.json", dict[str, Any])
     if not config.get("include_prompt", True):
-        raise ConversionError(
+        raise TaskError(
             f"{name} leaves prompts out of the pooling, which is not implemented; set `pooling`, such as "
             "pooling=mean, to pool over a prompt too"
         )
@@ -139,7 +139,7 @@ def pooling_modes(files: Companions) -> tuple[str, ...]:
     given = config.get("pooling_mode", flagged or "mean")
     modes = tuple(given) if isinstance(given, list) else (given,)
     if not modes or any(mode not in _POOLING_FLAGS.values() for mode in modes):
-        raise ConversionError(f"{name} has the pooling mode {given!r}, which is not known; set `pooling`")
+        raise TaskError(f"{name} has the pooling mode {given!r}, which is not known; set `pooling`")
     return modes
 
 
@@ -153,7 +153,7 @@ def _later_modules(files: Companions) -> list[_Entry]:
         return []
     entries = files.read(MODULES_FILE, list[_Entry])
     if not entries or entries[0].kind != "Transformer" or entries[0].path not in ("", "."):
-        raise ConversionError(
+        raise TaskError(
             f"{MODULES_FILE} does not start with the library's Transformer, in the model's own folder. Nothing "
             f"else is implemented, and no code of a model's is run; {TENSORS_ALONE}"
         )
@@ -163,13 +163,13 @@ def _later_modules(files: Companions) -> list[_Entry]:
 def _layer(files: Companions, entry: _Entry) -> Layer:
     name = f"{entry.path}/config.json"
     if entry.kind not in ("Dense", "Normalize"):
-        raise ConversionError(
+        raise TaskError(
             f"{MODULES_FILE} has a {entry.kind} module where only Dense and Normalize are implemented; "
             f"{TENSORS_ALONE}"
         )
     config = (files.read if entry.kind == "Dense" else files.read_or_defaults)(name, _LayerConfig)
     if config.use_residual or {config.module_input_name, config.module_output_name} != {_EMBEDDING}:
-        raise ConversionError(
+        raise TaskError(
             f"{name} has a residual, or works on something other than the pooled embedding, which is not "
             f"implemented; {TENSORS_ALONE}"
         )
@@ -177,12 +177,12 @@ def _layer(files: Companions, entry: _Entry) -> Layer:
         return Normalize()
     activation = config.activation_function.rpartition(".")[2]
     if not config.activation_function.startswith("torch.") or activation not in _ACTIVATIONS:
-        raise ConversionError(
+        raise TaskError(
             f"{name} has the activation {config.activation_function!r}, and only {', '.join(_ACTIVATIONS)} are "
             f"implemented; {TENSORS_ALONE}"
         )
     if (weights := f"{entry.path}/model.safetensors") not in files:
-        raise ConversionError(
+        raise TaskError(
             f"the dense layer's {weights!r} is missing, and a pickle is never loaded in its place; give that "
             "file, which sentence-transformers writes when it saves the model"
         )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.tasks.companions import TENSORS_ALONE
 from converters.tasks.examples import SENTENCES, example_pictures
 from converters.tasks.image_processor import PROCESSOR_FILE
@@ -50,7 +50,7 @@ def export_pretrained(folder: Path, task: TaskSpec | None, graph: Path) -> None:
     with _failing_as("transformers cannot load the model"):
         model, has_pooler = _load(folder, task)
         if takes_images:
-            example, *checks = _image_requests(folder, task and task.image)
+            example, *checks = _image_requests(folder, task.image if task else None)
         else:
             example, *checks = _text_requests(folder, task, graph.with_name(TOKENIZER_FILE))
     with _failing_as("PyTorch cannot export the model"), torch.no_grad():
@@ -79,15 +79,17 @@ def _load(folder: Path, task: TaskSpec | None) -> tuple[Any, bool]:
     config.use_cache = False
     architecture = (config.architectures or [""])[0]
     if getattr(config, "auto_map", None) and not hasattr(transformers, architecture):
-        raise ConversionError(
+        raise TaskError(
             f"the model is a {architecture}, whose code comes with it and is never run; export it to ONNX yourself"
         )
     if task is None or task.kind != "embed":
         loader: Any = getattr(transformers, architecture, None)
     else:
-        loader = transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+        loader = (
+            transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+        )
     if not hasattr(loader, "from_pretrained"):
-        raise ConversionError(f"config.json names no class of transformers in `architectures`: {architecture!r}")
+        raise TaskError(f"config.json names no class of transformers in `architectures`: {architecture!r}")
     model, found = loader.from_pretrained(
         folder,
         config=config,
@@ -100,7 +102,7 @@ def _load(folder: Path, task: TaskSpec | None) -> tuple[Any, bool]:
     missing = sorted(found["missing_keys"])
     is_embedder = task is not None and task.kind == "embed"
     if needed := [name for name in missing if not (is_embedder and name.startswith("pooler."))]:
-        raise ConversionError(
+        raise TaskError(
             f"the weights lack {needed[:3]}, which transformers would fill with random numbers; give the files of "
             "a model that was trained for this task"
         )
@@ -110,11 +112,11 @@ def _load(folder: Path, task: TaskSpec | None) -> tuple[Any, bool]:
 def _text_requests(folder: Path, task: TaskSpec | None, tokenizer_file: Path) -> list[Tensors]:
     """Saves the tokenizer as transformers builds it. Returns an example, and requests of other shapes."""
     if not [file for pattern in ("tokenizer.json", "vocab.*", "*.model") for file in folder.glob(pattern)]:
-        raise ConversionError(f"the model has no tokenizer and no {PROCESSOR_FILE}; give the one that it needs")
+        raise TaskError(f"the model has no tokenizer and no {PROCESSOR_FILE}; give the one that it needs")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_NO_CODE)
     if task is not None:
         if not tokenizer.is_fast:
-            raise ConversionError(f"the model's tokenizer is written in Python, and not served; {TENSORS_ALONE}")
+            raise TaskError(f"the model's tokenizer is written in Python, and not served; {TENSORS_ALONE}")
         tokenizer.backend_tokenizer.save(str(tokenizer_file))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     longest = min(task.text.max_tokens, _MAX_CHECKED_TOKENS) if task and task.text else 64
@@ -125,7 +127,12 @@ def _text_requests(folder: Path, task: TaskSpec | None, tokenizer_file: Path) ->
         )
         return {name: np.array(encoded[name], np.int64) for name in TEXT_INPUTS if name in encoded}
 
-    return [request(*SENTENCES[:2]), request(*SENTENCES[2:5]), request("ok"), request(" ".join(SENTENCES * 2))]
+    return [
+        request(*SENTENCES[:2]),
+        request(*SENTENCES[2:5]),
+        request("ok"),
+        request(" ".join(SENTENCES * 2)),
+    ]
 
 
 def _image_requests(folder: Path, spec: ImageSpec | None) -> list[Tensors]:
@@ -137,7 +144,7 @@ def _image_requests(folder: Path, spec: ImageSpec | None) -> list[Tensors]:
         scale, offset = (np.reshape(values, (3, 1, 1)) for values in (spec.scale, spec.offset))
         ours = np.stack([pixels_of(picture, spec) for picture in pictures]) * scale + offset
         if ours.shape != pixels.shape or not np.allclose(ours, pixels, atol=_MAX_ERROR):
-            raise ConversionError(
+            raise TaskError(
                 f"{PROCESSOR_FILE} makes transformers prepare pictures in a way that is not implemented; "
                 f"{TENSORS_ALONE}"
             )
@@ -151,9 +158,11 @@ def _compare(model: _ByPosition, graph: Path, requests: Sequence[Tensors]) -> No
             found = runner.run(request)
             for name, tensor in zip(model.outputs, model(*_as_torch(request)), strict=True):
                 expected = tensor.numpy()
-                error = float(np.linalg.norm(found[name] - expected) / max(np.linalg.norm(expected), 1))
+                error = float(np.linalg.norm(found[name] - expected)) / max(
+                    float(np.linalg.norm(expected)), 1
+                )
                 if not error <= _MAX_ERROR:
-                    raise ConversionError(
+                    raise TaskError(
                         f"the exported graph's {name!r} differs from PyTorch's by {error:.2g}; export the model "
                         "to ONNX yourself, and give that file"
                     )
@@ -169,9 +178,9 @@ def _as_torch(request: Tensors) -> tuple[Any, ...]:
 def _failing_as(what: str) -> Iterator[None]:
     try:
         yield
-    except (ConversionError, MemoryError):
+    except (TaskError, MemoryError):
         raise
     except Exception as error:  # Both libraries raise errors of every kind.
         logger.info("%s", what, exc_info=error)
         reason = " ".join(str(error.__cause__ or error).split())[:400]
-        raise ConversionError(f"{what} ({reason}); check its files, or give it as an ONNX file") from None
+        raise TaskError(f"{what} ({reason}); check its files, or give it as an ONNX file") from None

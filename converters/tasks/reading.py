@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.recipe import Recipe
 from converters.tasks import modules
 from converters.tasks.companions import TENSORS_ALONE, Companions, ModelConfig
@@ -41,7 +41,7 @@ def read_task(files: Companions, recipe: Recipe) -> Reading:
         longest = max_tokens(files, model, transformer.max_seq_length, recipe.max_tokens)
         prompts = {name: prompt or "" for name, prompt in library.prompts.items()}
         if (default := library.default_prompt_name) is not None and default not in prompts:
-            raise ConversionError(f"the default prompt {default!r} is not among the model's prompts; add it")
+            raise TaskError(f"the default prompt {default!r} is not among the model's prompts; add it")
         text = TextSpec(longest, prompts=prompts, default_prompt=prompts.get(default or "", ""))
     if kind != "embed":
         _check_scores(files, model, recipe, kind)
@@ -66,7 +66,7 @@ def _kind(files: Companions, model: ModelConfig, recipe: Recipe) -> TaskKind:
     if model.architecture.endswith("Model") and not model.architecture.endswith("HeadModel"):
         return "embed"
     what = f"it is a {model.architecture}" if model.architecture else "no config.json names its architecture"
-    raise ConversionError(
+    raise TaskError(
         f"the model's files give no task that is implemented: {what}. Set `task` to embed, rerank or classify "
         f"if that is what the model does, or {TENSORS_ALONE}"
     )
@@ -74,26 +74,26 @@ def _kind(files: Companions, model: ModelConfig, recipe: Recipe) -> TaskKind:
 
 def _check_takes_only_images(files: Companions, recipe: Recipe, kind: TaskKind) -> None:
     if any(name.startswith(("tokenizer", "vocab")) for name in files.paths):
-        raise ConversionError(
+        raise TaskError(
             f"the model has both a tokenizer and a {PROCESSOR_FILE}, and only models of text alone or images "
             f"alone are implemented; {TENSORS_ALONE}"
         )
     if kind == "rerank" or recipe.max_tokens:
-        raise ConversionError("task=rerank and `max_tokens` are for text, and this model takes images")
+        raise TaskError("task=rerank and `max_tokens` are for text, and this model takes images")
 
 
 def _check_scores(files: Companions, model: ModelConfig, recipe: Recipe, kind: TaskKind) -> None:
     if recipe.pooling is not None or recipe.normalize is not None:
-        raise ConversionError(f"`pooling` and `normalize` are for task=embed, and the task is {kind}; drop them")
+        raise TaskError(f"`pooling` and `normalize` are for task=embed, and the task is {kind}; drop them")
     files.path("config.json")
     modules.check_is_alone(files)
     if model.architecture and not model.architecture.endswith(_CLASSIFIERS):
-        raise ConversionError(
+        raise TaskError(
             f"task={kind} needs a classifier of whole texts or images, and the model is a {model.architecture}; "
             f"use task=embed, or {TENSORS_ALONE}"
         )
     if kind == "rerank" and len(model.labels) != 1:
-        raise ConversionError(
+        raise TaskError(
             f"task=rerank needs one score for a pair, and the model has {len(model.labels)} labels; use "
             "task=classify"
         )
@@ -112,17 +112,19 @@ def _pooling(files: Companions, recipe: Recipe, *, takes_images: bool) -> tuple[
     if recipe.pooling is None:
         if modes := modules.pooling_modes(files):
             return tuple(_OPTION_NAMES.get(mode, mode) for mode in modes)
-        raise ConversionError(
+        raise TaskError(
             f"the model's files do not say how its tokens are pooled into an embedding; set `pooling` to "
             f"{choices}, as the model's card says (--pooling on a command line), or {TENSORS_ALONE}"
         )
     if takes_images and recipe.pooling == "last":
-        raise ConversionError(f"pooling=last is for text; use {choices}")
+        raise TaskError(f"pooling=last is for text; use {choices}")
     return (recipe.pooling,)
 
 
 def _layers(files: Companions, recipe: Recipe) -> list[Layer]:
     layers = modules.layers_after_pooling(files)
     ends_normalized = layers[-1:] == [Normalize()]
-    normalizes = (ends_normalized or MODULES_FILE not in files) if recipe.normalize is None else recipe.normalize
+    normalizes = (
+        (ends_normalized or MODULES_FILE not in files) if recipe.normalize is None else recipe.normalize
+    )
     return layers[: len(layers) - ends_normalized] + [Normalize()] * normalizes

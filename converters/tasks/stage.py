@@ -9,7 +9,7 @@ from msgspec import structs
 from onnx import ModelProto
 from tokenizers import Tokenizer
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.files.stage import check_unchanged, stage
 from converters.graph.walk import opset, sort_nodes
 from converters.probe.samples import read_samples
@@ -41,7 +41,8 @@ class Staged:
 
 def stage_model(source: Source, recipe: Recipe, directory: Path) -> Staged:
     """Like `stage`, for a source of any kind. The tokenizer of a model of text is left in the directory."""
-    files, samples = Companions(source.companions), source.samples and read_samples(source.samples)
+    files = Companions(source.companions)
+    samples = read_samples(source.samples) if source.samples else None
     if not source.companions:
         return Staged(stage(source, directory), samples)
     reading = None if recipe.task == "none" else read_task(files, recipe)
@@ -49,7 +50,7 @@ def stage_model(source: Source, recipe: Recipe, directory: Path) -> Staged:
         if source.framework == "onnx":
             model = stage(source, directory)
         else:
-            model = stage(export(source, reading and reading.spec, Path(name)), directory)
+            model = stage(export(source, reading.spec if reading else None, Path(name)), directory)
             check_unchanged(source)
         if reading is None:
             return Staged(model, samples)
@@ -69,7 +70,9 @@ def _save_tokenizer(
     files: Companions, reading: Reading, text: TextSpec, exported: Path, directory: Path
 ) -> TextSpec:
     """Takes the tokenizer that an export wrote, or else reads one. Returns the spec with its side of truncation."""
-    tokenizer = Tokenizer.from_file(str(exported)) if exported.exists() else read_tokenizer(files, reading.model)
+    tokenizer = (
+        Tokenizer.from_file(str(exported)) if exported.exists() else read_tokenizer(files, reading.model)
+    )
     if reading.lowers_case:
         lower_cased(tokenizer)
     tokenizer.save(str(directory / TOKENIZER_FILE), pretty=False)
@@ -79,7 +82,7 @@ def _save_tokenizer(
 def _with_task(model: ModelProto, reading: Reading) -> ModelProto:
     if opset(model) < _OLDEST_OPSET:
         if (upgraded := upgrade_opset(model)) is None:
-            raise ConversionError(
+            raise TaskError(
                 f"a task needs opset {_OLDEST_OPSET} or later; export the model again, or {TENSORS_ALONE}"
             )
         model = upgraded

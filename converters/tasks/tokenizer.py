@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from converters.errors import ConversionError
+from converters.errors import TaskError
 from converters.tasks.companions import Companions, ModelConfig
 from engines.task_spec import Side
 
@@ -14,7 +14,9 @@ _NO_LIMIT = 1 << 24
 """transformers writes 1e30 for a length that it does not know."""
 _BERT_CLASSES = frozenset({"Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert"})
 _CLASS_BY_MODEL_TYPE = {
-    **dict.fromkeys(("bert", "convbert", "distilbert", "electra", "ernie", "mobilebert", "nomic_bert"), "Bert"),
+    **dict.fromkeys(
+        ("bert", "convbert", "distilbert", "electra", "ernie", "mobilebert", "nomic_bert"), "Bert"
+    ),
     "mpnet": "MPNet",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
@@ -49,7 +51,7 @@ class TokenizerConfig(Struct, frozen=True):
 def tokenizer_config(files: Companions) -> TokenizerConfig:
     config = files.read_or_defaults(_CONFIG_FILE, TokenizerConfig)
     if _CONFIG_FILE in files and files.read(_CONFIG_FILE, dict[str, Any]).get("split_special_tokens"):
-        raise ConversionError(f"{_CONFIG_FILE} sets split_special_tokens, which is not implemented; unset it")
+        raise TaskError(f"{_CONFIG_FILE} sets split_special_tokens, which is not implemented; unset it")
     return config
 
 
@@ -62,10 +64,10 @@ def max_tokens(files: Companions, model: ModelConfig, stated: int | None, given:
     if positions > 0 and model.model_type in _COUNT_FROM_PADDING_ID:
         positions -= model.pad_token_id + 1
     if given is not None and 0 < positions < given:
-        raise ConversionError(f"max_tokens is {given}, and the model has {positions} positions; lower it")
+        raise TaskError(f"max_tokens is {given}, and the model has {positions} positions; lower it")
     wanted = given or stated or config.model_max_length or config.max_len or 0
     if not (limits := [int(limit) for limit in (wanted, positions) if 0 < limit < _NO_LIMIT]):
-        raise ConversionError("the model's files do not say how long an input may be; set `max_tokens`")
+        raise TaskError("the model's files do not say how long an input may be; set `max_tokens`")
     return min(limits)
 
 
@@ -81,17 +83,17 @@ def read_tokenizer(files: Companions, model: ModelConfig) -> Tokenizer:
     if "tokenizer.json" in files:
         try:
             tokenizer = Tokenizer.from_str(files.text("tokenizer.json"))
-        except ConversionError:
+        except TaskError:
             raise
         except Exception as error:  # The library raises a bare Exception.
-            raise ConversionError(f"'tokenizer.json' cannot be read ({error}); download it again") from None
+            raise TaskError(f"'tokenizer.json' cannot be read ({error}); download it again") from None
         if _CONFIG_FILE not in files:
             return tokenizer
     elif "vocab.txt" in files and family == "Bert":
         files.path(_CONFIG_FILE)  # Only that file says whether the model is cased.
         tokenizer = _bert_tokenizer(files)
     else:
-        raise ConversionError(
+        raise TaskError(
             "the model has no tokenizer.json, and no vocab.txt of BERT's kind; give the tokenizer.json that "
             "AutoTokenizer's save_pretrained writes"
         )
@@ -122,7 +124,9 @@ def _apply_config(tokenizer: Tokenizer, family: str, config: TokenizerConfig) ->
             [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         )
     for _, token in sorted(config.added_tokens_decoder.items()):
-        tokenizer.add_tokens([AddedToken(**{name: getattr(token, name) for name in _Token.__struct_fields__})])
+        tokenizer.add_tokens(
+            [AddedToken(**{name: getattr(token, name) for name in _Token.__struct_fields__})]
+        )
 
 
 def _bert_tokenizer(files: Companions) -> Tokenizer:
@@ -136,7 +140,7 @@ def _bert_tokenizer(files: Companions) -> Tokenizer:
         token = given.get(f"{role}_token", f"[{role.upper()}]")
         special[role] = str(token.get("content") if isinstance(token, dict) else token)
         if special[role] not in vocabulary:
-            raise ConversionError(f"vocab.txt lacks the token {special[role]!r}; give the model's tokenizer.json")
+            raise TaskError(f"vocab.txt lacks the token {special[role]!r}; give the model's tokenizer.json")
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=special["unk"]))
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     sep, cls = special["sep"], special["cls"]
@@ -144,5 +148,7 @@ def _bert_tokenizer(files: Companions) -> Tokenizer:
     tokenizer.add_special_tokens(list(special.values()))
     if "added_tokens_decoder" not in given:
         added = files.read_or_defaults("added_tokens.json", dict[str, int])
-        tokenizer.add_tokens([token for token in sorted(added, key=added.__getitem__) if token not in vocabulary])
+        tokenizer.add_tokens(
+            [token for token in sorted(added, key=added.__getitem__) if token not in vocabulary]
+        )
     return tokenizer

@@ -22,7 +22,7 @@ class Task:
 def open_task(plan: Plan) -> Task | None:
     if (spec := plan.manifest.task) is None:
         return None
-    return Task(spec, spec.text and TextEncoder(plan.directory / TOKENIZER_FILE, spec.text))
+    return Task(spec, TextEncoder(plan.directory / TOKENIZER_FILE, spec.text) if spec.text else None)
 
 
 def scales_pixels(manifest: Manifest) -> bool:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +28,7 @@ class Tokens(NamedTuple):
     type_ids: list[int]
 
 
-@dataclass(frozen=True)
-class TextOptions:
+class TextOptions(NamedTuple):
     """A request's choices. None leaves one to the model's files."""
 
     prompt: str | None = None

@@ -2,9 +2,9 @@
 
 import argparse
 
-from converters.hub import local_path
 from converters.build.inspection import describe_edge
 from converters.files.read import load_model, read_local
+from converters.hub import local_path
 from converters.job import with_input_shapes
 from converters.options import user_path
 from converters.recipe import Recipe

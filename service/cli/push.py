@@ -40,7 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
     UploadFields.parse(options)
     name = model_name(arguments)
     source = read_model(arguments)
-    files = [("model", label, path) for label, path in {source.name: source.graph, **source.weights}.items()]
+    if hub_id := VersionOptions.parse(given(arguments, VersionOptions)).for_source(source).hub_id:
+        options["hub_id"] = hub_id
+    files = [("model", label, path) for label, path in source.files.items()]
     files += [("samples", source.samples.name, source.samples)] if source.samples else []
     with connect(arguments) as client, progress_bar() as advance:
         document(client.get("/admin/engines"))  # A wrong token is found before gigabytes are sent.

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from converters.hub import local_path
 from converters.converter import Converter
 from converters.errors import ConversionError, VerificationError
 from converters.files.read import read_local
 from converters.host import HostOptions
+from converters.hub import local_path
 from converters.process import Monitor
 from converters.recipe import Recipe
 from converters.report import OutputError, Verification, describe_verdict

@@ -4,9 +4,8 @@ import asyncio
 import base64
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote_to_bytes
 from weakref import WeakKeyDictionary
 
@@ -30,8 +29,7 @@ _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/c
 _DATA_URL = re.compile(r"\s*data:(?P<type>[^,;\s]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class TaskRequest:
+class TaskRequest(NamedTuple):
     kind: TaskKind
     model: str | None
     field: str
@@ -40,7 +38,7 @@ class TaskRequest:
     """Sentences, documents, or the `data:` URLs of pictures."""
     files: Sequence[bytes] = ()
     query: str | None = None
-    options: TextOptions = field(default_factory=TextOptions)
+    options: TextOptions = TextOptions()
     dimensions: int | None = None
 
     @property
@@ -50,8 +48,7 @@ class TaskRequest:
         return self.query is None and bool(self.files or (self.texts and is_all_urls))
 
 
-@dataclass(frozen=True)
-class TaskAnswer:
+class TaskAnswer(NamedTuple):
     version: VersionId
     task: TaskSpec
     rows: Array
@@ -74,7 +71,8 @@ class Tasks:
         """Runs a request on one version, and counts it there once `encode` has written its answer."""
         takes = "image" if request.has_images else "text"
         name, number = await self.models.resolve(request.model, request.kind, takes)
-        with await self._inference.leases.lease(name, number) as lease:
+        chosen = self._inference.leases.choose(name, number)
+        with chosen.lease() if chosen else await self._inference.leases.lease(name, number) as lease:
             served = lease.version
             try:
                 answer = await self._run(served, request)
@@ -101,15 +99,24 @@ class Tasks:
         result = await run_rows(model, pace, rows, empty)
         check_finite(result.outputs[output], request.field)
         tokens = sum(rows.lengths) if task.encoder else 0
-        return TaskAnswer(served.id, task.spec, result.outputs[output], served.labels.get(output, ()), tokens, result)
+        return TaskAnswer(
+            served.id, task.spec, result.outputs[output], served.labels.get(output, ()), tokens, result
+        )
 
     async def _prepare(self, served: ServedVersion, task: Task, request: TaskRequest) -> Rows:
         name = served.id.name
         if task.encoder is not None:
             if request.has_images:
-                raise RequestError(f"model {name!r} takes text, and `{request.field}` holds pictures; send text")
+                raise RequestError(
+                    f"model {name!r} takes text, and `{request.field}` holds pictures; send text"
+                )
             return await self._preparer.texts(
-                task.encoder, served.model.signature, request.texts, request.field, request.options, request.query
+                task.encoder,
+                served.model.signature,
+                request.texts,
+                request.field,
+                request.options,
+                request.query,
             )
         assert task.spec.image is not None
         if request.options.prompt or request.options.prompt_name:

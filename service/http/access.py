@@ -33,7 +33,9 @@ def required_access(api: FastAPI, scope: Scope) -> Access | None:
 
 
 def _has_route(api: FastAPI, scope: Scope, path: str) -> bool:
-    return bool(path in TASK_PATHS or INFERENCE_PATTERN.fullmatch(path) or _find_route(api, scope_for(scope, path)))
+    return bool(
+        path in TASK_PATHS or INFERENCE_PATTERN.fullmatch(path) or _find_route(api, scope_for(scope, path))
+    )
 
 
 def _find_route(api: FastAPI, scope: Scope) -> RouteContext | None:

@@ -1,5 +1,6 @@
 """The ASGI application. Checks each request's token, routes it, and counts and logs the outcome."""
 
+import re
 from functools import partial
 from time import perf_counter
 
@@ -18,17 +19,18 @@ from service.handlers.all import Handlers
 from service.http.access import required_access, route_path_under_prefix
 from service.http.body import header_pairs, respond
 from service.http.console.routes import console_routes
-from service.http.errors import error_response
+from service.http.errors import Headers, error_response
 from service.http.infer_head import INFERENCE_PATTERN, read_inference_head
 from service.http.openapi import openapi_routes
 from service.http.outcomes import CALLER_LEFT, Outcomes
-from service.http.prefix import prefix_of, public_path, scope_for
+from service.http.prefix import prefix_of, public_path, scope_for, without_prefix
 from service.http.routes.admin import artifact_routes, release_routes
 from service.http.routes.engines import engine_routes
 from service.http.routes.infer import INFERENCE_ACCESS, InferenceRoute
 from service.http.routes.metadata import metadata_routes
 from service.http.routes.repository import repository_routes
 from service.http.routes.statistics import statistics_routes
+from service.http.routes.tasks import TASK_PATHS, TaskRoute, is_openai_path, task_routes
 from service.http.routes.upload_check import upload_check_routes
 from service.lifecycle.watcher import wait_for_siblings
 from service.settings import Settings
@@ -39,19 +41,22 @@ _ID = b"x-request-id"
 
 
 class App:
-    """Serves every route. `api` holds all of them but inference, whose parts a connection also calls itself."""
+    """Serves every route. `api` holds all of them but those that run a model. A connection also calls the parts
+    of inference itself."""
 
     def __init__(self, handlers: Handlers, settings: Settings) -> None:
         self.gate, self.ids = Gate(settings), RequestIds()
         self.inference, self._statistics = handlers.inference, handlers.statistics
         self.outcomes = Outcomes(handlers.statistics.ledger, logs_all=settings.access_log)
         self.infer = InferenceRoute(handlers.inference, settings)
+        self._tasks = TaskRoute(handlers.tasks, handlers.inference.inflight, settings)
         self.api = api = FastAPI(
             title="trtserve", version=__version__, openapi_url=None, redirect_slashes=False
         )
         # The statistics come first, or /v2/models/stats would be taken for a model's metadata.
         api.include_router(statistics_routes(handlers.statistics))
         api.include_router(metadata_routes(handlers.metadata, handlers.health))
+        api.include_router(task_routes(handlers.tasks.models, handlers.health))
         api.include_router(repository_routes(handlers.control, settings))
         api.include_router(release_routes(handlers.releases, settings.max_upload_size))
         api.include_router(artifact_routes(handlers.artifacts))
@@ -77,38 +82,55 @@ class App:
         # The connection gives the time if it had read a part of the request before it turned to ASGI.
         began_at, headers = scope.get("began_at") or perf_counter(), dict(scope["headers"])
         path = route_path_under_prefix(self.api, scope) if scope.get("root_path") else scope["path"]
-        id_header, match = (_ID, self.ids.choose(headers.get(_ID))), INFERENCE_PATTERN.fullmatch(path)
+        id_header = (_ID, self.ids.choose(headers.get(_ID)))
         request_id.set(id_header[1])
-        head = None
+        match, task_path, handler = INFERENCE_PATTERN.fullmatch(path), TASK_PATHS.get(path), None
         try:
-            if match is None:
+            if match is not None:
+                out, parts = await self._infer(match, scope, headers, receive, began_at)
+            elif task_path is not None:
+                self._admit_inference(scope, headers)
+                out, parts = await self._tasks(task_path, headers, receive, began_at)
+            else:
                 routed_scope = scope_for(scope, path)
                 handler = self._admit(routed_scope, path, headers.get(b"authorization"))
-            else:
-                self.gate.check(INFERENCE_ACCESS, headers.get(b"authorization"))
-                if scope["method"] != "POST":
-                    raise MethodError("Method Not Allowed; inference takes POST")
-                head = read_inference_head(match[1], match[2], headers)
-                lines, parts = await self.infer(head, receive, began_at)
-                status, out = 200, header_pairs(lines)
+            status = 200
+        except CallerLeftError:
+            return self._record(scope, path, CALLER_LEFT, began_at)
         except Exception as error:
-            if (
-                match and head is None and (match[2] is None or is_version(match[2]))
-            ):  # The route counts the rest.
-                meant = self.inference.leases.find(match[1], int(match[2]) if match[2] else None)
-                self.inference.count_failure(meant, error, began_at)
-            if isinstance(error, CallerLeftError):
-                return self._record(scope, path, CALLER_LEFT, began_at)
-            status, out, body = error_response(error)
+            status, out, body = error_response(error, as_openai=is_openai_path(path))
             parts = [body]
-        else:
-            if match is None:
-                relay = partial(self._relay, scope, path, send, id_header, began_at)
-                return await handler(routed_scope, receive, relay)
+        if handler is not None:
+            relay = partial(self._relay, scope, path, send, id_header, began_at)
+            return await handler(routed_scope, receive, relay)
         if status != 200 or self.outcomes.logs_all:
             self._record(scope, path, status, began_at)
         out.append(id_header)
         await respond(send, status, out, parts)
+
+    async def _infer(
+        self,
+        match: re.Match[str],
+        scope: Scope,
+        headers: dict[bytes, bytes],
+        receive: Receive,
+        began_at: float,
+    ) -> tuple[Headers, list[bytes | memoryview]]:
+        try:
+            self._admit_inference(scope, headers)
+            head = read_inference_head(match[1], match[2], headers)
+        except Exception as error:  # The route counts any later failure.
+            if match[2] is None or is_version(match[2]):
+                meant = self.inference.leases.find(match[1], int(match[2]) if match[2] else None)
+                self.inference.count_failure(meant, error, began_at)
+            raise
+        lines, parts = await self.infer(head, receive, began_at)
+        return header_pairs(lines), parts
+
+    def _admit_inference(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
+        self.gate.check(INFERENCE_ACCESS, headers.get(b"authorization"))
+        if scope["method"] != "POST":
+            raise MethodError("Method Not Allowed; inference takes POST")
 
     def _admit(self, scope: Scope, path: str, authorization: bytes | None) -> ASGIApp:
         """Checks the token of any request but inference, and returns what answers the request."""
@@ -156,5 +178,5 @@ async def _handle(request: Request, error: Exception) -> Response:
         error = RequestError(f"{fault['loc'][-1]}: {fault['msg']}")
     elif isinstance(error, ClientDisconnect):
         error = RequestError("the body was cut short; send it again")
-    status, headers, body = error_response(error)
+    status, headers, body = error_response(error, as_openai=is_openai_path(without_prefix(request.scope)))
     return Response(body, status, {name.decode(): value.decode() for name, value in headers})

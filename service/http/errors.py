@@ -57,7 +57,7 @@ _EXTRA_HEADERS = {
 }
 
 
-def error_response(error: Exception) -> tuple[int, Headers, bytes]:
+def error_response(error: Exception, *, as_openai: bool = False) -> tuple[int, Headers, bytes]:
     """Returns the status, headers and body that report an error. An unexpected error is also logged."""
     error = error_for_caller(error)
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
@@ -66,4 +66,9 @@ def error_response(error: Exception) -> tuple[int, Headers, bytes]:
     headers = [(b"content-type", b"application/json")]
     if status in _EXTRA_HEADERS:
         headers.append(_EXTRA_HEADERS[status])
-    return status, headers, msgspec.json.encode({"error": str(error)})
+    message = str(error).encode(errors="replace").decode()  # It may quote half of a UTF-16 pair.
+    if not as_openai:
+        return status, headers, msgspec.json.encode({"error": message})
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    fault = {"message": message, "type": kind, "param": None, "code": None}
+    return status, headers, msgspec.json.encode({"error": fault})

@@ -16,11 +16,16 @@ from service.http.prefix import public_path
 from service.http.routes.admin import Serving
 from service.http.routes.infer import INFERENCE_ACCESS
 from service.http.routes.repository import IndexBody
+from service.http.routes.tasks import TASK_PATHS, TaskPath, is_openai_path
 from service.http.routes.upload_check import PlannedUpload
 from service.settings import Settings
 from service.version_options import UploadFields
 
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+_OPENAI_ERROR = _ERROR | {
+    "properties": {"error": {"type": "object", "properties": {"message": {"type": "string"}}}}
+}
+_FILE = {"type": "string", "format": "binary"}
 _TOKENS = {
     "adminToken": {"type": "http", "scheme": "bearer", "description": "The admin token"},
     "apiKey": {"type": "http", "scheme": "bearer", "description": "The key given as `--api-key`"},
@@ -80,19 +85,36 @@ def _describe(api: FastAPI, *, has_api_key: bool) -> dict[str, Any]:
             "security": _security(INFERENCE_ACCESS, has_api_key),
         }
         paths[path] = {"post": operation}
+    paths |= {path: {"post": _task_operation(each, has_api_key)} for path, each in TASK_PATHS.items()}
     paths["/admin/models/{name}"]["post"]["requestBody"] = _body("multipart/form-data", _upload_schema())
     paths["/admin/models/{name}/serving"]["put"]["requestBody"] = _body("application/json", serving)
     paths["/admin/upload-check"]["post"]["requestBody"] = _body("application/json", planned)
     for path, schema in (("index", index), ("models/{name}/load", _LOAD)):
         paths[f"/v2/repository/{path}"]["post"]["requestBody"] = _content("application/json", schema)
-    for operations in paths.values():
+    for path, operations in paths.items():
         for operation in operations.values():
             operation["responses"].pop("422", None)
             operation["responses"]["default"] = {
                 "description": "An error",
-                **_content("application/json", _ERROR),
+                **_content("application/json", _OPENAI_ERROR if is_openai_path(path) else _ERROR),
             }
     return document
+
+
+def _task_operation(path: TaskPath, has_api_key: bool) -> dict[str, Any]:
+    schema = msgspec.json.schema(path.body)["$defs"][path.body.__name__]
+    body = _body("application/json", schema)
+    if path.takes_files:
+        fields = {"model": {"type": "string"}, "image": {"type": "array", "items": _FILE}}
+        form = {"type": "object", "required": ["image"], "properties": fields}
+        body["content"]["multipart/form-data"] = {"schema": form}
+    return {
+        "tags": ["text and images"],
+        "summary": path.summary,
+        "requestBody": body,
+        "responses": {"200": {"description": "The answer"}},
+        "security": _security(INFERENCE_ACCESS, has_api_key),
+    }
 
 
 def _security(access: Access, has_api_key: bool) -> list[dict[str, list[str]]]:
@@ -106,8 +128,7 @@ def _security(access: Access, has_api_key: bool) -> list[dict[str, list[str]]]:
 
 def _upload_schema() -> dict[str, Any]:
     options = {name: _option_schema(name) for name in UploadFields.model_fields}
-    file = {"type": "string", "format": "binary"}
-    files = {"model": {"type": "array", "items": file}, "samples": file}
+    files = {"model": {"type": "array", "items": _FILE}, "samples": _FILE}
     return {"type": "object", "required": ["model"], "properties": options | files}
 
 

@@ -31,7 +31,12 @@ class ServedVersion:
     """A loaded version as requests see it. Used on the event loop."""
 
     def __init__(
-        self, version_id: VersionId, model: Model, labels: Mapping[str, Sequence[str]], counts: Counts, task: Task | None = None
+        self,
+        version_id: VersionId,
+        model: Model,
+        labels: Mapping[str, Sequence[str]],
+        counts: Counts,
+        task: Task | None = None,
     ) -> None:
         self.id, self.model, self.labels, self.counts = version_id, model, labels, counts
         self.task = task

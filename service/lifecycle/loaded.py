@@ -66,6 +66,7 @@ class LoadedVersion:
             unbatched = None if engine.batching else engine.batching_reason
         is_in_pieces = engine is not None and engine.batching
         piecewise_rows = self.record.options.get("max_request_rows") if is_in_pieces else None
+        task, contents = engine.task if engine else None, self.record.contents
         return Interface(
             inputs=accepted.inputs,
             outputs=accepted.outputs,
@@ -76,6 +77,8 @@ class LoadedVersion:
             unbatched_reason=unbatched,
             unpadded_reason=engine.padding_reason if engine and not engine.padding else None,
             labels={name: short_digest(list(names)) for name, names in self.served.labels.items()},
+            task=task,
+            embedder=contents.digest if contents and task and task.kind == "embed" else None,
         )
 
     @property

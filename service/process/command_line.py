@@ -63,7 +63,9 @@ class _LocalModel:
         if len(self.paths) == 1 and is_engine(path := self.paths[0]):
             source = Source(path.name, path, {}, content_digest(path, {}), is_engine=True)
         else:
-            source = run_isolated("read_given", (self.paths, self.given_options.task), Monitor(), self.timeout_s)
+            source = run_isolated(
+                "read_given", (self.paths, self.given_options.task), Monitor(), self.timeout_s
+            )
         return source.with_samples(self.samples)
 
     @property
@@ -81,7 +83,9 @@ class _LocalModel:
             with suppress(OSError):
                 if len(paths) == 2:
                     return any(content_digest(a, {"": b}) == contents.digest for a, b in permutations(paths))
-                weights = {location: paths[0].parent / relative_path(location) for location in contents.weights}
+                weights = {
+                    location: paths[0].parent / relative_path(location) for location in contents.weights
+                }
                 return content_digest(paths[0], weights) == contents.digest
         return False
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from converters.report import TaskReport
 from engines.signature import InputSpec, OutputSpec, Range
 
 
@@ -23,6 +24,9 @@ class Interface(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unpadded_reason: str | None = None
     labels: dict[str, str] = {}
     """A digest of the names of the classes, for each output that has them."""
+    task: TaskReport | None = None
+    embedder: str | None = None
+    """A digest of the model's files, where it embeds."""
 
 
 class Change(NamedTuple):
@@ -35,7 +39,22 @@ def changes(old: Interface, new: Interface) -> list[Change]:
     """Returns what callers of `old` would lose, or find altered, in `new`. A wider limit is no change."""
     if old == new:
         return []
-    return [*_input_changes(old, new), *_output_changes(old, new), *_serving_changes(old, new)]
+    kinds = (_task_changes, _input_changes, _output_changes, _serving_changes)
+    return [change for changes_of_kind in kinds for change in changes_of_kind(old, new)]
+
+
+def _task_changes(old: Interface, new: Interface) -> Iterator[Change]:
+    if (was := old.task) is None:
+        return
+    if (now := new.task) is None or (now.kind, now.takes) != (was.kind, was.takes):
+        successor = f"{now.kind} {now.takes}" if now else "tensors alone"
+        yield Change(f"The task changes from {was.kind} {was.takes} to {successor}.", True)
+        return
+    for name in TaskReport.__struct_fields__:
+        if (before := getattr(was, name)) != (after := getattr(now, name)):
+            yield Change(f"The task's {name!r} changes from {before!r} to {after!r}.")
+    if old.embedder != new.embedder:
+        yield Change("The model's files differ, so its embeddings may not be comparable with stored ones.")
 
 
 def _input_changes(old: Interface, new: Interface) -> Iterator[Change]:

@@ -56,7 +56,9 @@ class Preparer:
             prompt = ""
         rows: list[Tokens] = []
         for turn in _turns(texts, len(prompt)):
-            rows += await _on(self._text_threads, encoder.rows, texts, turn, field, options, prompt, query_ids)
+            rows += await _on(
+                self._text_threads, encoder.rows, texts, turn, field, options, prompt, query_ids
+            )
 
         async def tensors(indexes: list[int]) -> Tensors:
             return text_tensors(rows, indexes, field, signature)

@@ -11,8 +11,8 @@ import pytest
 import trtserve
 from converters.errors import OptionError
 from converters.files.read import read_local
+from converters.hub import parse_address
 from converters.links import would_be_inside
-from service.cli.hub import parse_address
 from tests import models
 from tests.server import Server, cli, ones
 
@@ -136,8 +136,8 @@ def test_a_hub_address(address, revision, path):
     assert tuple(map(str, parse_address(address))) == ("o/r", str(revision), path)
 
 
-@pytest.mark.parametrize("address", ["o/r", "o/r@refs/pr/3", "o/r/../m.onnx", "o//m.onnx"])
-def test_a_hub_address_with_no_file(address):
+@pytest.mark.parametrize("address", ["o", "o/r/../m.onnx", "o//m.onnx"])
+def test_a_hub_address_that_names_nothing(address):
     with pytest.raises(OptionError, match="cannot read"):
         parse_address(address)
 

@@ -13,7 +13,7 @@ from converters.precision.qdq import Qdq, calibrated_tensors
 from converters.precision.scales import FP8, INT8, activation_scale, quantize
 from converters.precision.weights import Weights
 from converters.probe.runnable import RunnableGraph
-from converters.probe.samples import Samples
+from converters.probe.samples import Samples, read_samples
 from converters.target import Target
 from converters.tensorrt.kernels import has_fused_attention
 from engines.cuda.discovery import Gpu, find_gpus
@@ -240,7 +240,7 @@ def test_held_out_rows_do_not_calibrate_and_too_few_are_not_held_out(convert, tm
 def test_samples_are_split_between_whole_requests(tmp_path, rows, count, is_batched, held):
     model = models.model("(float[N] x) => (float[N] y) { y = Relu(x) }")
     signature = Signature((InputSpec("x", "FP32", (rows,)),), (), rows.max, None if is_batched else "no")
-    halves = Samples(save_samples(tmp_path, x=np.arange(count)), model).split(signature)
+    halves = Samples(read_samples(save_samples(tmp_path, x=np.arange(count))), model).split(signature)
     assert (halves and halves[1].first("x").tolist()) == held
     assert not halves or set(halves[0].first("x").tolist()).isdisjoint(held)
 

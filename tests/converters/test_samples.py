@@ -5,7 +5,7 @@ import pytest
 
 import trtserve
 from converters.probe import samples as samples_module
-from converters.probe.samples import Samples
+from converters.probe.samples import Samples, read_samples
 from tests import models
 
 PAIR = "(float[N,3] x, int32[N] k) => (float[N,3] y) { y = Relu(x) }"
@@ -31,18 +31,18 @@ X, K = np.ones((4, 3)), np.arange(4)
 def test_a_wrong_array_is_named(tmp_path, arrays, message):
     np.savez(tmp_path / "s.npz", **arrays)
     with pytest.raises(trtserve.ConversionError, match=message):
-        Samples(tmp_path / "s.npz", models.model(PAIR))
+        Samples(read_samples(tmp_path / "s.npz"), models.model(PAIR))
 
 
 def test_what_is_no_npz_or_unpacks_too_large_is_refused(tmp_path, monkeypatch):
     np.save(tmp_path / "s.npy", X)
     with pytest.raises(trtserve.ConversionError, match=r"not a whole \.npz file"):
-        Samples(tmp_path / "s.npy", models.model(PAIR))
+        Samples(read_samples(tmp_path / "s.npy"), models.model(PAIR))
     monkeypatch.setattr(samples_module, "SAMPLES_LIMIT_BYTES", 1 << 20)
     with zipfile.ZipFile(tmp_path / "s.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("x.npy", bytes(2 << 20))
     with pytest.raises(trtserve.ConversionError, match="unpack to 2 MiB, over the limit"):
-        Samples(tmp_path / "s.npz", models.model(PAIR))
+        Samples(read_samples(tmp_path / "s.npz"), models.model(PAIR))
 
 
 @pytest.mark.parametrize(

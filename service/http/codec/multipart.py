@@ -132,7 +132,10 @@ class _PartReader:
                 f"the file name {name[:140]!r} leaves the upload; send a relative name with no `..`"
             )
         if name in self.upload.files:
-            raise RequestError(f"two parts carry the file name {name!r}; send each file once")
+            raise RequestError(
+                f"two parts carry the file name {name!r}; send each file once, and one from a subfolder under "
+                "its path, as in `curl -F 'model=@1_Pooling/config.json;filename=1_Pooling/config.json'`"
+            )
         self._file = file_path(self._directory, len(self.upload.files)).open("wb")
         self.upload.files.append(name)
 

@@ -39,13 +39,19 @@ def openai_embeddings(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
         rows = _embeddings(answer, body.dimensions)
         as_base64 = body.encoding_format == "base64"
         data = [
-            {"object": "embedding", "index": index, "embedding": base64.b64encode(row.data).decode() if as_base64 else row}
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": base64.b64encode(row.data).decode() if as_base64 else row,
+            }
             for index, row in enumerate(rows)
         ]
         return {"object": "list", "data": data, "model": answer.version.name, "usage": _usage(answer)}
 
     texts, field = texts_of(body.input, "input"), "image" if files else "input"
-    request = TaskRequest("embed", body.model, field, texts, files, None, body.text_options(), body.dimensions)
+    request = TaskRequest(
+        "embed", body.model, field, texts, files, None, body.text_options(), body.dimensions
+    )
     return Call(request, document)
 
 
@@ -63,7 +69,8 @@ def tei_embed(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
 
     texts = texts_of(body.inputs, "inputs")
     return Call(
-        TaskRequest("embed", body.model, "inputs", texts, (), None, body.text_options(), body.dimensions), document
+        TaskRequest("embed", body.model, "inputs", texts, (), None, body.text_options(), body.dimensions),
+        document,
     )
 
 
@@ -97,14 +104,18 @@ def tei_rerank(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
             for index, score in _ranked(answer, None, is_raw=body.raw_scores)
         ]
 
-    return Call(TaskRequest("rerank", body.model, "texts", texts, (), body.query, body.text_options()), document)
+    return Call(
+        TaskRequest("rerank", body.model, "texts", texts, (), body.query, body.text_options()), document
+    )
 
 
 def classify(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
     body = as_body(fields, ClassifyBody)
 
     def document(answer: TaskAnswer) -> Any:
-        best = top_labels(answer.rows, "none" if body.raw_scores else answer.task.scoring, answer.labels, body.top_n)
+        best = top_labels(
+            answer.rows, "none" if body.raw_scores else answer.task.scoring, answer.labels, body.top_n
+        )
         data = [{"index": index, "labels": labels} for index, labels in enumerate(best)]
         return {"data": data, "model": answer.version.name, "usage": _usage(answer)}
 

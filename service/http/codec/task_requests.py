@@ -14,7 +14,10 @@ from engines.tasks.text import MAX_TEXTS, TextOptions, wrong_count
 from service.errors import RequestError, TooLargeError
 
 _Count: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 30)]
-_Entries: TypeAlias = Annotated[Any, Meta(extra_json_schema={"oneOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]})]
+_Entries: TypeAlias = Annotated[
+    Any,
+    Meta(extra_json_schema={"oneOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}),
+]
 
 _MAX_SEPARATORS = 2_000_000
 """Commas and opening brackets, in strings too. More would take the parser long, and much memory."""
@@ -90,7 +93,9 @@ def read_json(body: bytes) -> dict[str, Any]:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is not JSON in UTF-8 ({str(error)[:200]}); send a JSON object") from None
+        raise RequestError(
+            f"the body is not JSON in UTF-8 ({str(error)[:200]}); send a JSON object"
+        ) from None
     if not isinstance(document, dict):
         raise RequestError('the body is not a JSON object; send one, like {"input": ["some text"]}')
     return document
@@ -108,7 +113,9 @@ def read_form(body: bytes, content_type: bytes) -> tuple[dict[str, Any], list[by
     ends: list[None] = []
 
     def on_field(field: Field) -> None:
-        name, value = ((part or b"").decode("utf-8-sig", "replace") for part in (field.field_name, field.value))
+        name, value = (
+            (part or b"").decode("utf-8-sig", "replace") for part in (field.field_name, field.value)
+        )
         if name == "image":
             raise RequestError("an `image` part is text, not a file; send it as in `curl -F image=@cat.jpg`")
         fields[name] = value.strip()
@@ -134,7 +141,9 @@ def read_form(body: bytes, content_type: bytes) -> tuple[dict[str, Any], list[by
     if not ends:
         raise RequestError("the multipart body ends before its closing boundary; send it again")
     if not files or "input" in fields:
-        raise RequestError("a multipart body takes pictures, as in `curl -F image=@cat.jpg`; send text as JSON")
+        raise RequestError(
+            "a multipart body takes pictures, as in `curl -F image=@cat.jpg`; send text as JSON"
+        )
     return fields | {"input": []}, files
 
 
@@ -160,7 +169,7 @@ def texts_of(entries: Any, field: str, *, takes_objects: bool = False) -> list[s
         return [entries]
     if not isinstance(entries, list):
         raise RequestError(f"`{field}` is a string or a list of strings")
-    texts = []
+    texts: list[str] = []
     for index, entry in enumerate(entries):
         text = entry.get("text") if takes_objects and isinstance(entry, dict) else entry
         if not isinstance(text, str):

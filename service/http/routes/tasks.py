@@ -50,7 +50,9 @@ TASK_PATHS = {
     "/v1/rerank": _RERANK,
     "/v2/rerank": _RERANK,
     "/v1/classify": TaskPath(task_forms.classify, task_requests.ClassifyBody, "Classify", takes_files=True),
-    "/embed": TaskPath(task_forms.tei_embed, task_requests.EmbedBody, "Embed, as text-embeddings-inference does"),
+    "/embed": TaskPath(
+        task_forms.tei_embed, task_requests.EmbedBody, "Embed, as text-embeddings-inference does"
+    ),
     "/rerank": TaskPath(
         task_forms.tei_rerank, task_requests.RerankTextsBody, "Rerank, as text-embeddings-inference does"
     ),
@@ -110,7 +112,9 @@ def task_routes(models: TaskModels, health: Health) -> APIRouter:
     @router.get("/v1/models/{name:path}", openapi_extra=API_KEY)
     async def get_model(name: str) -> dict[str, Any]:
         if (model := models.by_other_name(name)) is None:
-            raise NotFoundError(f"no model of text or images is called {name[:140]!r}; GET /v1/models lists them")
+            raise NotFoundError(
+                f"no model of text or images is called {name[:140]!r}; GET /v1/models lists them"
+            )
         return _describe(model)
 
     @router.head("/health", openapi_extra=OPEN, include_in_schema=False)
