@@ -12,7 +12,8 @@ from engines.task_spec import ImageSpec
 PROCESSOR_FILE = "preprocessor_config.json"
 
 _Side: TypeAlias = Annotated[int, Meta(ge=1, le=4096)]
-_Size: TypeAlias = _Side | tuple[_Side, _Side] | dict[str, _Side | None]
+# A list, since msgspec crashes on a union of a constrained number and a tuple.
+_Size: TypeAlias = _Side | Annotated[list[_Side], Meta(min_length=2, max_length=2)] | dict[str, _Side | None]
 _PerChannel: TypeAlias = float | tuple[float, float, float]
 
 _BILINEAR, _BICUBIC = 2, 3
@@ -118,8 +119,8 @@ def _size(given: _Size, *, is_shortest_edge: bool) -> tuple[int, int] | int:
     """Returns a height and a width, or the length of the shorter side."""
     if isinstance(given, int):
         return given if is_shortest_edge else (given, given)
-    if isinstance(given, tuple):
-        return given
+    if isinstance(given, list):
+        return given[0], given[1]
     sides = {name: side for name, side in given.items() if side is not None}
     if sides.keys() == {"shortest_edge"}:
         return sides["shortest_edge"]
