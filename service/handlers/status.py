@@ -25,7 +25,9 @@ def describe_model(status: ModelStatus, target: Target, grower: Grower, members:
     for number, record in status.callable_numbers.items():
         numbers[record.version].append(number)
     canary, default = stored.canary, policy.default_version(stored)
-    previous = stored.newest_ready(below=stored.chosen.version) if stored.chosen else None
+    previous = (
+        stored.newest_ready(below=stored.chosen.version) if stored.chosen and not stored.is_mounted else None
+    )
     return {
         "name": stored.name,
         "serving": status.serving and status.serving.record.version,

@@ -1,7 +1,7 @@
 """Keeps ensembles and their members in step: what an ensemble waits for, and what a member may not change."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from converters.errors import ConversionError
@@ -67,11 +67,15 @@ class Members:
         reached: dict[Member, ModelConfig | None] = {}
         await self._check_nesting([name], config, reached)
         signatures = {member: await self._signature(member) for member in reached}
-        if mismatch := first_mismatch(config, signatures):
+        if mismatch := _first_mismatch_within(config, reached, signatures):
             raise ConversionError(mismatch)
-        for member, inner in reached.items():
-            if inner and inner.steps and (mismatch := first_mismatch(inner, signatures)):
-                raise ConversionError(_cannot_serve(member, mismatch))
+        for member in (each for each in reached if each.version is None):
+            canary = self._models.status(member.name).canary
+            with_canary = canary and signatures | {member: canary.served.model.signature}
+            if with_canary and (mismatch := _first_mismatch_within(config, reached, with_canary)):
+                raise ConversionError(
+                    f"it does not fit the canary of {member}: {mismatch}. End the canary first"
+                )
 
     async def check_new(self, loaded: LoadedVersion) -> None:
         """Checks a new version that would replace another. At a model's first load, its ensembles are checked."""
@@ -170,6 +174,18 @@ class Members:
                     raise HostError(_cannot_serve(member, failure.message)) from None
                 if self._models.find(*member) is None:
                     await self._models.next_change(member.name)
+
+
+def _first_mismatch_within(
+    config: ModelConfig, reached: Mapping[Member, ModelConfig | None], signatures: Mapping[Member, Signature]
+) -> str | None:
+    """Says why the members do not fit an ensemble, or do not fit one that is nested in it."""
+    if mismatch := first_mismatch(config, signatures):
+        return mismatch
+    for member, inner in reached.items():
+        if inner and inner.steps and (mismatch := first_mismatch(inner, signatures)):
+            return _cannot_serve(member, mismatch)
+    return None
 
 
 def _answering(stored: StoredModel, version: int | None) -> VersionRecord | None:

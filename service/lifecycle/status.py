@@ -33,6 +33,11 @@ class ModelStatus:
         return self._state.loaded[self._state.serving] if self._state.serving else None
 
     @property
+    def canary(self) -> LoadedVersion | None:
+        """The version that answers a share of those requests."""
+        return self._state.loaded[self._state.canary] if self._state.canary else None
+
+    @property
     def canary_fault(self) -> str | None:
         """Why the default answers the canary's share of the requests in this process, if it does."""
         record = policy.canary_version(self.stored)

@@ -50,10 +50,12 @@ def replicas():
     return {p.pid for p in found if p.is_running() and p.name().startswith("ray::ServeRepli")}
 
 
-def upload(http, home, factor):
+def upload(http, home, factor, **options):
     model = models.save(home / "m.onnx", models.scale(factor)).read_bytes()
     files = {"model": ("m.onnx", model)}
-    reply = http.post("/admin/models/m?wait=true", files=files, data={"max_batch_size": 8192}, headers=ADMIN)
+    reply = http.post(
+        "/admin/models/m?wait=true", files=files, data={"max_batch_size": 8192, **options}, headers=ADMIN
+    )
     assert reply.status_code == 201, reply.text
     return reply.json()
 
@@ -112,7 +114,7 @@ def main(home, prefix):
     hook = '--runtime-env-json={"worker_process_setup_hook": "tests.deploy.ray_hook.bind_on_loopback"}'
     flags = ["--address", address, hook, "--route-prefix", prefix, "--non-blocking"]
     run(*serve, "run", *flags, "trtserve:ray_app", *arguments)
-    factors = {"1": 2, "2": 3}
+    factors = {"1": 2, "2": 3, "3": 3}
     with httpx.Client(base_url=URL + prefix, timeout=120, trust_env=False) as http:
         assert http.get("/v2/health/ready").status_code == 200
         assert http.get("/admin/models").status_code == 401
@@ -124,6 +126,10 @@ def main(home, prefix):
         assert until_both_answer(http, "2", 3, factors) == first
         assert http.put("/admin/models/m/serving", json={"version": 1}, headers=ADMIN).status_code == 200
         assert until_both_answer(http, "1", 2, factors) == first
+        assert upload(http, home, 3, serve=False)["serving"] == 1
+        canary = {"version": 1, "canary": {"version": 3, "percent": 50}}
+        assert http.put("/admin/models/m/serving", json=canary, headers=ADMIN).status_code == 200
+        assert until_both_answer(http, "3", 3, factors) == first
 
         listening = [each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
         wide = [each for each in listening if each.laddr.ip.removeprefix("::ffff:") not in LOOPBACK]

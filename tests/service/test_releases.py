@@ -132,6 +132,19 @@ def test_every_way_in_gives_the_canary_its_share(server):
     assert {factor(server, name) for _ in range(8)} == {2}
 
 
+def test_a_canary_and_an_ensemble_must_fit_whichever_comes_second(server, tmp_path):
+    name = copy(server, "member")
+    other = models.save(tmp_path / "z.onnx", "(float[N,3] x) => (float[N,3] z) { z = Relu(x) }")
+    assert "Output 'y' is gone." in server.deploy(name, other, serve=False)["warnings"]
+    step = {"model_name": name, "model_version": -1, "input_map": {"x": "x"}, "output_map": {"y": "y"}}
+    config = {"platform": "ensemble", "max_batch_size": 4, "ensemble_scheduling": {"step": [step]}, **TENSORS}
+    assert put(server, name, 1, canary=3).status_code == 200
+    assert "does not fit the canary of 'member'" in load(server, "once", config).text
+    assert put(server, name, 1).status_code == 200
+    assert load(server, "once", config).status_code == 200
+    assert "would break the ensemble 'once'" in put(server, name, 1, canary=3).text
+
+
 def in_pieces(server, name, x):
     """Sends a request whose body arrives after its head has been read."""
     text, (host, port) = json.dumps(body(x=x)).encode(), server.address.split(":")
