@@ -27,9 +27,10 @@ WORKDIR /src
 
 
 FROM build AS build-cpu
+ARG CPU_EXTRAS=
 COPY . /src/
 RUN --mount=type=cache,target=/root/.cache/pip \
-    /opt/pip/bin/pip --python /opt/trtserve/venv/bin/python install .
+    /opt/pip/bin/pip --python /opt/trtserve/venv/bin/python install ".${CPU_EXTRAS:+[$CPU_EXTRAS]}"
 
 
 FROM build AS build-gpu

@@ -12,7 +12,7 @@ HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
 .PHONY: run test test-cpu test-simulated lint bench triton-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
 
-run: $(VENV)/.installed $(EXAMPLE)
+run: $(VENV)/.installed $(addprefix $(VENV)/.extra-,$(EXTRAS)) $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
 
 test: test-cpu test-simulated
@@ -81,6 +81,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.extra-%: pyproject.toml constraints.txt | $(VENV)/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[$*]'
 	touch $@
 
 $(EXAMPLE): | $(VENV)/.installed

@@ -12,6 +12,8 @@ _VERSION_ATTRIBUTES = {
     "cuda-bindings": ("cuda.bindings", "__version__"),
     "onnx": ("onnx", "__version__"),
     "onnxruntime": ("onnxruntime", "__version__"),
+    "tokenizers": ("tokenizers", "__version__"),
+    "pillow": ("PIL", "__version__"),
 }
 _ONNXRUNTIME_FILE = "onnxruntime/__init__.py"
 
