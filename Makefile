@@ -6,11 +6,12 @@ MODEL ?= $(EXAMPLE)
 PEERS ?= $(HOME)/.cache/trtserve-bench/peers
 CLIENTS ?= $(HOME)/.cache/trtserve-bench/clients
 EXPORTERS ?= $(HOME)/.cache/trtserve-bench/exporters
+FIREFOX_DRIVER ?= $(HOME)/.cache/trtserve-bench/firefox-driver
 PYTEST := -m pytest -q -n 3 --dist loadfile
 # A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
 HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test test-cpu test-simulated lint bench triton-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
+.PHONY: run test test-cpu test-simulated lint bench firefox-check triton-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
 
 run: $(VENV)/.installed $(addprefix $(VENV)/.extra-,$(EXTRAS)) $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
@@ -31,6 +32,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.cpu --peers $(PEERS) $(FLAGS)
+
+# Playwright 1.66 sends a command that Firefox ESR 153 does not know, so an earlier release drives it.
+firefox-check: $(VENV)/.dev
+	$(BIN)/python -m pip install -q --upgrade --target $(FIREFOX_DRIVER) playwright==1.58.0
+	CONSOLE_BROWSER=firefox PYTHONPATH=$(FIREFOX_DRIVER) CUDA_VISIBLE_DEVICES= \
+		$(BIN)/python -m pytest -q -rs -m "browser and not simulated" tests/console
 
 # perf_analyzer needs Debian's libb64-0d.
 triton-check: $(VENV)/.dev $(PEERS)/.installed $(CLIENTS)/.installed

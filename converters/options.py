@@ -16,6 +16,10 @@ from engines.sizes import parse_size
 
 _LARGEST = 2**31 - 1
 _NUMBER = re.compile(r"-?\d{1,19}", re.ASCII)
+_NUMBER_FORMS = {
+    "int_parsing": "write a whole number in digits, like 16",
+    "float_parsing": "write a number in digits, like 0.5",
+}
 
 
 def _size(value: Any) -> Any:
@@ -56,6 +60,8 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             message = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] in _NUMBER_FORMS:
+                message = _NUMBER_FORMS[fault["type"]]
             if fault["type"] != "value_error":
                 message = f"{message[0].lower()}{message[1:]}, not {str(fault['input'])[:40]!r}"
             raise OptionError(f"{fault['loc'][0]}: {message}" if fault["loc"] else message) from None

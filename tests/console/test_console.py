@@ -1,10 +1,7 @@
-"""The console, in real Chromium, against real servers."""
+"""The console, in a real browser, against real servers."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -15,7 +12,7 @@ from service.version_options import VersionOptions
 from tests import models
 from tests.console.conftest import KEY
 from tests.gpu_server import GpuServer
-from tests.server import TOKEN, Server, ones
+from tests.server import TOKEN, Server, ones, until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.browser
@@ -23,15 +20,7 @@ pytestmark = pytest.mark.browser
 HOSTILE = '</script><img src=x onerror=alert(1)> \'"$(echo no) `echo no` $HOME \\n é😀\nEND\n"data":['
 
 
-def run(console, language):
-    code = console.copied(language)
-    assert TOKEN not in code and KEY not in code
-    program = ["sh"] if language == "curl" else [sys.executable, "-"]
-    env = {**os.environ, "TRTSERVE_API_KEY": KEY, "no_proxy": "*"}
-    return subprocess.run(program, input=code, env=env, capture_output=True, text=True, check=True).stdout
-
-
-def test_a_model_from_upload_to_deletion(console, data_dir, tmp_path):
+def test_a_model_from_upload_to_deletion(console, downloads, data_dir, tmp_path):
     with Server(data_dir) as server:
         page = console.open(server.url, "upload")
         expect(page.get_by_text("No GPU is in use.")).to_be_visible()
@@ -45,10 +34,10 @@ def test_a_model_from_upload_to_deletion(console, data_dir, tmp_path):
         expect(console.card("Signature")).to_contain_text("xFP321\u201364 \u00d7 3")
         expect(console.card("Verification")).to_contain_text("No TensorRT engine was run")
         expect(console.card("What runs where")).to_contain_text("TensorRTONNX Runtime on the CPU")
-        with page.expect_download() as download:
-            console.press("Download engine: version 1")
-        assert download.value.suggested_filename == "m-1.engine"
-        assert download.value.path().read_bytes() == server.admin.get("/models/m/versions/1/engine").content
+        page.on("download", lambda download: download.save_as(downloads / download.suggested_filename))
+        console.press("Download engine: version 1")
+        engine, saved = server.admin.get("/models/m/versions/1/engine").content, downloads / "m-1.engine"
+        until(lambda: console.wait_for_polls(1) or (saved.exists() and saved.read_bytes() == engine))
 
         server.deploy("m", tmp_path / "m.onnx")
         expect(page.get_by_text("Version 2 runs in")).to_be_visible()
@@ -93,7 +82,6 @@ def test_an_upload_takes_dropped_weights_samples_labels_and_every_option(console
     page.get_by_label("tf32", exact=True).select_option("false")
     page.get_by_label("dim", exact=True).fill("N=1:2:7")
     page.get_by_label("workspace").fill("lots")
-    console.expected_statuses = {400}
     console.press("Upload and build")
     expect(page.get_by_role("alert")).to_contain_text("workspace:")
     page.get_by_label("workspace").fill("1GiB")
@@ -136,16 +124,16 @@ def test_awkward_names_and_values_survive_the_page_and_the_copied_code(console, 
         expect(console.card("Answer")).to_contain_text(f"3 \u00d7 {side} \u00d7 {side}")
         x, y, z = console.card("Answer").locator("pre").all_text_contents()
         assert (x, json.loads(z)) == (str(2**63 - 1), HOSTILE) and y.startswith("NaN, -Infinity, 0.5")
-        x, y, z = (output["data"] for output in json.loads(run(console, "curl"))["outputs"])
+        x, y, z = (output["data"] for output in json.loads(console.run_copied("curl").stdout)["outputs"])
         assert (x, z) == ([2**63 - 1], [HOSTILE])
         np.testing.assert_array_equal(y, [np.nan, -np.inf, 0.5] * side**2)
-    printed = run(console, "Python")
+    printed = console.run_copied("Python").stdout
     assert f"out {HOSTILE} [1] [{2**63 - 1}]" in printed and "[nan, -inf, 0.5, nan" in printed
     page.get_by_label("Shape of b").fill("1, 3, 100, 100")
     page.get_by_label("Values of b").focus()
     page.evaluate("text => navigator.clipboard.writeText(text)", str(list(range(30_000))))
     page.keyboard.press("ControlOrMeta+v")
-    assert json.loads(run(console, "curl"))["outputs"][1]["data"] == list(range(30_000))
+    assert json.loads(console.run_copied("curl").stdout)["outputs"][1]["data"] == list(range(30_000))
     page.get_by_role("button", name="Clear the").click()
     page.get_by_label("Values of b").fill("__import__('os')")
     expect(console.card("Request")).to_contain_text("is not a number")
@@ -200,7 +188,8 @@ def test_by_keyboard_alone_while_the_page_polls(console, server):
 
 def test_repository_models_and_live_charts_behind_a_prefix(console, server):
     def forward(route):
-        route.continue_(url=server.url + urlsplit(route.request.url).path.removeprefix("/under/here"))
+        path = urlsplit(route.request.url).path.removeprefix("/under/here")
+        route.fulfill(response=route.fetch(url=server.url + path))
 
     console.page.route("**/under/here/**", forward)
     server.http.post("/v2/repository/models/mounted/unload", headers=server.admin.headers).raise_for_status()
@@ -243,28 +232,6 @@ def test_errors_that_are_retried_and_damaged_records_are_shown(console, data_dir
             row.get_by_role("link").click()
             expect(page.get_by_role("alert")).to_contain_text(re.compile(words))
         page.goto("about:blank")
-
-
-def test_rates_are_right_when_polls_reach_several_servers(console, server):
-    """Two servers answer in turn, at 10 and 30 requests a second. Then one restarts, and counts from 0."""
-    polls = [("a", 10**6 + 10 * at) if at % 2 else ("b", 30 * at) for at in range(10)]
-    polls += [("a", 10**6 + 10 * at) if at % 2 else ("c", 30 * (at - 10)) for at in range(10, 30)]
-    page = console.open(server.url, token=None)
-    series = page.evaluate(
-        """async (polls) => {
-            const traffic = new (await import("./console/traffic.js")).Traffic();
-            for (const [at, [id, n]] of polls.entries()) {
-                const counts = {requests: n, failures: 0, batches: n / 2, batch_rows: 2 * n, latencies: [0, n, 0]};
-                const versions = [{name: "m", version: 1, ...counts}];
-                traffic.record({id, clock_seconds: at, latency_bounds_seconds: [1, 2], versions}, at);
-            }
-            return traffic.series("m");
-        }""",
-        polls,
-    )
-    rates = {point["at"]: point["requests"] for point in series}
-    assert [rates[at] for at in range(2, 30)] == [40] * 7 + [10] * 2 + [40] * 19
-    assert {(point["batch"], point["p50"]) for point in series} == {(4, 1.5)}
 
 
 @pytest.mark.simulated

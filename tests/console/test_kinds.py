@@ -1,4 +1,4 @@
-"""The console's pages for ensembles and Python models, in real Chromium."""
+"""The console's pages for ensembles and Python models, in a real browser."""
 
 import pytest
 

@@ -68,7 +68,7 @@ def test_an_upload_is_checked_without_its_files(server):
         planned = {"name": name, "options": options, "size_bytes": size_bytes}
         return server.admin.post("/upload-check", json=planned).json()["faults"]
 
-    assert faults(precision=" FP16 ", dim="N=1:2:4\r\n\r\nS=8", workspace="1 GiB") == {}
+    assert faults(precision=" FP16 ", dim="N=1:2:4\r\n\r\nS=8", workspace="1 GiB", serve="false") == {}
     found = faults("_resnet", 1 << 60, max_batch_size="sixteen", dim="N=4:2:1", tf32="true", batch="4")
     assert found.keys() == {"name", "model", "max_batch_size", "dim", "batch"}
     assert "--model-repository" in faults("mounted")["name"]

@@ -3,7 +3,7 @@
 import { call, modelPath } from "./api.js";
 import { confirmDeletion, notify, save } from "./feedback.js";
 import { count } from "./format.js";
-import { isBuilding, link, refresh } from "./state.js";
+import { isBuilding, link, refresh, route } from "./state.js";
 
 const running = new Set();
 
@@ -22,6 +22,11 @@ async function act(doing, done, work) {
   await refresh();
 }
 
+/** Leaves the page of something deleted, unless the user has gone elsewhere meanwhile. */
+function leave(name, destination) {
+  if (route().page === "models" && route().name === name) location.hash = destination;
+}
+
 /** With null, the newest ready version. */
 export const serve = ({ name }, version) =>
   act(
@@ -31,6 +36,10 @@ export const serve = ({ name }, version) =>
 
 export const load = ({ name }) =>
   act(`loading ${name}`, `loaded ${name}`, () => call("POST", `v2/repository/${modelPath(name)}/load`));
+
+/** Asking for a version's metadata loads it, and builds its engine again if the cache has lost that. */
+export const loadVersion = ({ name, version, answers_for: [number] }) =>
+  act(`loading version ${version} of ${name}`, `loaded version ${version} of ${name}`, () => call("GET", `v2/${modelPath(name, number)}`));
 
 export const download = ({ name, version }) =>
   act(`fetching the engine of ${name}`, `fetched ${name}-${version}.engine`, async () => {
@@ -43,14 +52,14 @@ export async function deleteModel({ name, versions }) {
   if (!(await confirmDeletion(`Delete ${name}?`, consequence))) return;
   await act(`deleting ${name}`, `deleted ${name}`, async () => {
     await call("DELETE", `admin/${modelPath(name)}`);
-    location.hash = link();
+    leave(name, link());
   });
 }
 
 export async function deleteVersion(model, version) {
   const what = `version ${version.version} of ${model.name}`;
   const others = model.versions.filter((other) => other !== version);
-  const heir = others.findLast((other) => other.state === "ready");
+  const heir = others.findLast((other) => other.state === "ready" && !other.staged);
   let consequence = isBuilding(version) ? "Its build is cancelled." : "Its files are removed for good.";
   if (model.serving === version.version) {
     consequence += heir ? ` Version ${heir.version} will serve instead.` : " The model will stop serving.";
@@ -58,7 +67,7 @@ export async function deleteVersion(model, version) {
   if (!(await confirmDeletion(`Delete ${what}?`, consequence))) return;
   await act(`deleting ${what}`, `deleted ${what}`, async () => {
     await call("DELETE", `admin/${modelPath(model.name, version.version)}`);
-    location.hash = others.length ? link("models", model.name) : link();
+    leave(model.name, others.length ? link("models", model.name) : link());
   });
 }
 

@@ -18,6 +18,7 @@ export const modelPath = (name, version) =>
 // A header is bytes, and the server compares UTF-8.
 const bearer = (token) => `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}`;
 const UNREACHABLE = "the server cannot be reached";
+const CANCELLED = "the upload was cancelled";
 
 /** Throws the server's own words for an error. */
 export async function call(method, path, { body, token = session.token, signal } = {}) {
@@ -32,24 +33,26 @@ export async function call(method, path, { body, token = session.token, signal }
 export const read = async (path, method = "GET") =>
   (await call(method, path, { signal: AbortSignal.timeout(15_000) })).json();
 
-/** Posts `[field, text or File]` pairs. Unlike fetch, XMLHttpRequest tells how much has been sent. */
-export function postParts(path, parts, onProgress, signal) {
+/** Posts `[field, text]` and `[field, File, path]` parts. Unlike fetch, XMLHttpRequest tells how much has been sent. */
+export function postParts(url, parts, onProgress, signal) {
   // Not FormData, which writes a quote in a name as %22.
   const boundary = crypto.getRandomValues(new Uint32Array(4)).join("-");
   const quoted = (text) => `"${text.replace(/["\\]/g, "\\$&").replace(/[\r\n]/g, " ")}"`;
-  const pieces = parts.flatMap(([field, value]) => [
+  const pieces = parts.flatMap(([field, value, path]) => [
     `--${boundary}\r\nContent-Disposition: form-data; name=${quoted(field)}`,
-    value instanceof File ? `; filename=${quoted(value.name)}` : "",
+    path === undefined ? "" : `; filename=${quoted(path)}`,
     "\r\n\r\n", value, "\r\n",
   ]);
   return new Promise((resolve, reject) => {
+    if (signal.aborted) return reject(new Error(CANCELLED));
     const [request, token] = [new XMLHttpRequest(), session.token];
-    request.open("POST", path);
+    request.open("POST", url);
     request.setRequestHeader("authorization", bearer(token));
     request.setRequestHeader("content-type", `multipart/form-data; boundary=${boundary}`);
     request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
-    request.onerror = () => reject(new Error(`${UNREACHABLE}, or a file cannot be read`));
-    request.onabort = () => reject(new Error("the upload was cancelled"));
+    request.upload.onload = () => onProgress(1);
+    request.onerror = () => reject(new Error("the upload broke off: the server is away, or a file has been changed or moved since it was chosen"));
+    request.onabort = () => reject(new Error(CANCELLED));
     request.onload = () =>
       request.status === 202
         ? resolve(JSON.parse(request.responseText))

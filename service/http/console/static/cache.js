@@ -4,7 +4,7 @@ import { deleteEngine } from "./actions.js";
 import { h } from "./dom.js";
 import { NONE, ago, bytes, count } from "./format.js";
 import { badge, button, card, heading, meter, table } from "./parts.js";
-import { state } from "./state.js";
+import { link, state } from "./state.js";
 
 export function cacheGauge() {
   if (!state.cache) return h("p.muted", "Reading…");
@@ -20,23 +20,30 @@ export function cacheGauge() {
 export function cachePage() {
   const engines = state.cache?.engines.toSorted((a, b) => b.in_use - a.in_use) ?? [];
   return [
-    heading("Engine cache", "When it is full, the idle engine that was used longest ago goes first."),
+    heading("Engine cache", "When it is full, the idle engine that was loaded longest ago goes first."),
     card("Disk", null, cacheGauge()),
     engines.length > 0 && card("Engines", null, table(
-      ["Key", "Model file", "Built with", "For", "Precision", ">On disk", "Last used", ">Actions"], engines.map(row))),
+      ["Model", "Last request", "Precision", ">Batch", ">On disk", "Built with", "Key", ">Actions"], engines.map(row), { stacks: true }),
+    h("p.muted", "Requests are those that this server has answered since it started.")),
   ];
+}
+
+function users({ damaged, versions, model: file }) {
+  if (damaged) return badge("bad", "Damaged");
+  if (!versions.length) return [h("span.muted", "No version; built from "), h("span.wraps", file)];
+  return versions.map(({ name, version }) => h("", h("a.strong.wraps", { href: link("models", name, version) }, `${name} v${version}`)));
 }
 
 const row = (engine) => ({
   key: engine.key,
   cells: [
-    h("code", { title: engine.key }, engine.key.slice(0, 8)),
-    engine.damaged ? badge("bad", "Damaged") : h("span.wraps", engine.model),
-    engine.builder ?? NONE,
-    engine.target ?? NONE,
+    users(engine),
+    engine.last_request ? h("time", { datetime: engine.last_request, title: engine.last_request }, ago(engine.last_request)) : "None",
     engine.precision?.toUpperCase() ?? NONE,
+    engine.max_batch_size ?? NONE,
     bytes(engine.disk_bytes),
-    engine.damaged ? NONE : ago(engine.last_used),
+    engine.damaged ? NONE : h("span.wraps", `${engine.builder}, ${engine.target}`),
+    h("code", { title: engine.key }, engine.key.slice(0, 8)),
     engine.in_use ? badge("good", "In use") : button("Delete", () => deleteEngine(engine),
       { class: "small danger", "aria-label": `Delete engine ${engine.key.slice(0, 8)}` }),
   ],

@@ -12,12 +12,17 @@ const CHARTS = [
   { title: "Batch size", format: number, lines: { batch: "rows, on average" } },
 ];
 
-/** How many seconds before the newest point the reader is looking. */
-let back = null;
+/** The plot that the reader points at, and how many seconds before its newest point. */
+let looking = null;
 
-export function charts(name) {
-  const points = state.traffic.series(name);
-  const servers = state.traffic.servers.size;
+/** No event says that the pointer has left a plot which has been taken from under it. */
+export const stopLooking = () => (looking = null);
+
+/** For one version, one model, or all. */
+export function charts(name, version) {
+  if (!looking?.plot.isConnected) stopLooking();
+  const points = state.traffic.series(name, version);
+  const servers = state.traffic.serverCount;
   return h("",
     h(".charts", CHARTS.map((each) => chart(each, points))),
     servers > 1 && h("p.muted.under", `Summed over the ${count(servers, "server")} that have answered this page.`));
@@ -32,10 +37,11 @@ function chart({ title, format, lines }, points) {
   const [fields, end] = [Object.keys(lines), points.at(-1)?.at];
   const span = SPANS_S.find((seconds) => !(end - points[0]?.at > seconds)) ?? SPANS_S.at(-1);
   const top = ceiling(points, fields);
+  const back = looking?.seconds ?? null;
   const shown = points.findLast((point) => point.at <= end - (back ?? 0)) ?? points[0];
   const isEmpty = !points.some((point) => fields.some((field) => point[field]));
-  const look = (seconds) => {
-    back = seconds === null ? null : Math.min(Math.max(seconds, 0), span);
+  const look = (plot, seconds) => {
+    looking = plot && { plot, seconds: Math.min(Math.max(seconds, 0), span) };
     state.redraw();
   };
   const props = {
@@ -44,9 +50,12 @@ function chart({ title, format, lines }, points) {
     "aria-label": `${title} over time. The arrow keys read earlier values.`,
     onpointermove: ({ clientX, currentTarget }) => {
       const box = currentTarget.getBoundingClientRect();
-      look(((box.right - clientX) / box.width) * span);
+      look(currentTarget, ((box.right - clientX) / box.width) * span);
     },
-    onkeydown: ({ key }) => key in STEPS && look((back ?? 0) + (STEPS[key] * span) / 30),
+    onkeydown: ({ key, altKey, currentTarget }) => {
+      if (key === "Escape") look(null);
+      else if (key in STEPS && !altKey) look(currentTarget, (back ?? 0) + (STEPS[key] * span) / 30);
+    },
     onpointerleave: () => look(null),
     onblur: () => queueMicrotask(() => look(null)),
   };
@@ -57,7 +66,7 @@ function chart({ title, format, lines }, points) {
       h("p", { class: field }, h("strong", format(shown?.[field])), " ", h("span.key", lines[field])))),
     h(".plot", props,
       drawing(points, fields, span, top),
-      isEmpty ? h("span.idle", "No requests") : [h("span.top", format(top)), h("span.middle", format(top / 2))],
+      isEmpty ? h("span.idle", state.trouble ? "No figures" : "No requests") : [h("span.top", format(top)), h("span.middle", format(top / 2))],
       isPast && h("span.cursor", { "--at": 1 - (end - shown.at) / span })),
     h(".axis", h("span", span < 120 ? `${span} s ago` : `${span / 60} min ago`), h("span", "now")));
 }
@@ -84,7 +93,7 @@ function drawing(points, fields, span, top) {
   return h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" }, drawn.map(paths));
 }
 
-/** A line breaks where there is no value, and where the page was not polling. */
+/** A line breaks where there is no value, and where the page was hidden. */
 function runs(points, field) {
   const found = [];
   for (const [index, point] of points.entries()) {

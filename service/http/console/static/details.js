@@ -1,8 +1,9 @@
 // What a version takes and gives, what runs where, and how it was verified.
 
+import { loadVersion } from "./actions.js";
 import { h } from "./dom.js";
 import { bytes, count, duration, runtime, sentence, small } from "./format.js";
-import { badge, card, facts, meter, note, table, verdict } from "./parts.js";
+import { badge, button, card, facts, meter, note, table, verdict } from "./parts.js";
 import { counted, identity, state } from "./state.js";
 import { steps } from "./steps.js";
 
@@ -18,7 +19,9 @@ export function details(version) {
 export function withSignature(version, draw) {
   const signature = state.signatures.get(identity(version));
   if (!signature) return h("p.muted", "Reading…");
-  return signature.error ? note("warn", sentence(signature.error)) : draw(signature);
+  if (!signature.error) return draw(signature);
+  const canLoad = signature.status === 404 && version.answers_for.length > 0;
+  return note("warn", sentence(signature.error), " ", canLoad && button("Load this version", () => loadVersion(version), { class: "small" }));
 }
 
 export const ranges = (dims) =>
@@ -37,15 +40,18 @@ function tensors({ inputs, outputs }) {
   ]);
 }
 
-function verification(report) {
+const differs = (error, { tolerance }) => Boolean(error.fault) || Math.max(error.relative_l2, error.score_error) > tolerance;
+
+export function verification(report) {
   const outputs = Object.entries(report.outputs);
   const subject = report.engine_executed ? "The engine" : `The converted graph${report.emulated ? ", emulated," : ""}`;
   return card("Verification", verdict(report),
-    report.reason && note(report.passed === false ? "bad" : "warn", sentence(report.reason)),
+    report.reason && report.passed !== false && note("warn", sentence(report.reason)),
     outputs.length > 0 && [
       table(["Output", ">Relative L2", ">Largest error", ">Cosine", ">Agreement"], outputs.map(([output, error]) => ({
         cells: [
-          [name(output), error.new_nans > 0 && badge("bad", count(error.new_nans, "new NaN"))],
+          [name(output), error.new_nans > 0 && badge("bad", count(error.new_nans, "new NaN")),
+            differs(error, report) && [" ", badge("bad", "Differs")]],
           small(error.relative_l2), small(error.max_abs), error.cosine?.toFixed(6),
           error.agreement == null ? "" : `${Math.floor(error.agreement * 1e4) / 100}%`,
         ],

@@ -2,6 +2,7 @@
 // Elements are kept from one render to the next, so focus, scroll and what is being typed are too.
 
 const SVG = "http://www.w3.org/2000/svg";
+const CONTROLS = ["input", "select", "textarea"];
 const rendered = new WeakMap();
 
 /** `h("a.button.primary", {href}, "Go")`. The properties may be left out. */
@@ -57,16 +58,19 @@ function update(node, key, child) {
     if (node.data !== child) node.data = child;
     return;
   }
-  const { key: _, follows, ...props } = child.props;
+  const { props, tag } = child;
+  const isControl = CONTROLS.includes(tag);
   for (const name of Object.keys({ ...before, ...props })) {
     const value = props[name];
-    if (value === before[name] || name === "key" || name === "follows") continue;
+    if (value === before[name] || name === "key" || name === "follows" || (isControl && name === "value")) continue;
     if (name.startsWith("on")) node[name] = value && ((event) => void value(event)); // False would cancel it.
     else if (name.startsWith("--")) node.style.setProperty(name, value);
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value);
   }
-  const isAtEnd = follows && node.scrollHeight - node.scrollTop - node.clientHeight < 8;
+  const isAtEnd = props.follows && node.scrollHeight - node.scrollTop - node.clientHeight < 8;
   render(node, ...child.children);
+  // The attribute `value` would only set a default, which stops counting once the user has typed.
+  if (isControl && props.value !== undefined && node.value !== props.value) node.value = props.value;
   if (isAtEnd) node.scrollTop = node.scrollHeight;
 }

@@ -15,7 +15,7 @@ export function notify(text, tone = "good") {
   if (tone === "good") timer = setTimeout(show, NOTICE_MS);
 }
 
-/** Whether the user chose to delete. Focus starts on Cancel. */
+/** Whether the user chose to delete. Focus starts on Cancel, and leaving the page cancels too. */
 export function confirmDeletion(title, consequence) {
   const dialog = document.getElementById("question");
   render(dialog,
@@ -28,6 +28,8 @@ export function confirmDeletion(title, consequence) {
   dialog.showModal();
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }
+
+export const closeQuestion = () => document.getElementById("question").close();
 
 export function save(blob, filename) {
   const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: filename });

@@ -23,6 +23,12 @@ export function bytes(size) {
   return `${number(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+/** A size as an option takes it, with nothing rounded away. */
+export function exactBytes(size) {
+  const power = [4, 3, 2, 1].find((each) => size % 1024 ** each === 0) ?? 0;
+  return `${size / 1024 ** power}${["", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
 export function ago(time) {
   const seconds = (Date.now() - Date.parse(time)) / 1000;
   if (Number.isNaN(seconds)) return NONE;

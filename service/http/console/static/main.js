@@ -2,14 +2,18 @@
 
 import { session } from "./api.js";
 import { cachePage } from "./cache.js";
+import { stopLooking } from "./chart.js";
 import { h, render } from "./dom.js";
+import { draftFor } from "./draft.js";
+import { closeQuestion, notify } from "./feedback.js";
+import { droppedFiles } from "./files.js";
 import { count, runtime, sentence } from "./format.js";
 import { modelPage } from "./model.js";
 import { overviewPage } from "./overview.js";
 import { button, note, standing } from "./parts.js";
 import { signInPage, signOut } from "./sign-in.js";
 import { link, poll, refresh, route, state } from "./state.js";
-import { addFiles, uploadPage } from "./upload.js";
+import { uploadPage } from "./upload.js";
 
 const PAGES = new Map([["models", modelPage], ["upload", uploadPage], ["cache", cachePage]]);
 const focusHeading = () => document.querySelector("h1")?.focus({ preventScroll: true });
@@ -21,7 +25,10 @@ state.redraw = () => {
   place = !session.token ? "sign-in" : state.models ? link(page, name ?? "") : "connecting";
   render(document.getElementById("app"), session.token ? frame(page, name) : signInPage());
   document.title = [session.token && (name || page), "trtserve"].filter(Boolean).join(" · ");
-  if (place !== before) scrollTo(0, 0);
+  if (place !== before) {
+    closeQuestion();
+    scrollTo(0, 0);
+  }
   // Also when the button that had focus is gone, so that the keyboard is never left nowhere.
   if (place === "sign-in" && place !== before) document.getElementById("token").focus();
   else if (place !== before || (hadFocus && !hadFocus.isConnected)) focusHeading();
@@ -68,18 +75,22 @@ function withoutGpu({ runs_on, builder }) {
 }
 
 addEventListener("hashchange", () => {
+  closeQuestion();
+  stopLooking();
   state.redraw();
   if (session.token) refresh();
 });
 
-const carriesFiles = (event) => session.token && event.dataTransfer.types.includes("Files");
+const carriesFiles = (event) => session.token && state.models && event.dataTransfer.types.includes("Files");
 addEventListener("dragover", (event) => carriesFiles(event) && event.preventDefault());
 addEventListener("drop", (event) => {
-  if (!carriesFiles(event) || event.target.matches?.("input[type=file]")) return;
+  if (!carriesFiles(event)) return;
   event.preventDefault();
   const { page, name } = route();
-  if (page !== "upload") location.hash = page === "models" && name ? link("upload", name) : link("upload");
-  addFiles(event.dataTransfer.files);
+  const target = ["models", "upload"].includes(page) ? name : undefined;
+  if (draftFor(target).sending) notify("wait for this model's upload to end, or cancel it, and drop the files again", "bad");
+  else draftFor(target).addFiles(droppedFiles(event.dataTransfer));
+  location.hash = target ? link("upload", target) : link("upload");
 });
 
 state.redraw();

@@ -3,19 +3,19 @@
 import { deleteModel, deleteVersion, download, load, serve } from "./actions.js";
 import { modelPath } from "./api.js";
 import { charts } from "./chart.js";
-import { details } from "./details.js";
+import { details, verification } from "./details.js";
 import { h } from "./dom.js";
 import { NONE, ago, bytes, sentence } from "./format.js";
-import { badge, button, card, heading, note, progress, runsIn, standing, table, troubles, verdict } from "./parts.js";
+import { badge, button, card, heading, note, progress, runsIn, standing, table, troubles, verdict, warningCount } from "./parts.js";
 import { playground } from "./playground.js";
 import { LOG_BYTES, isBuilding, isRetrying, link, route, selection, state } from "./state.js";
+import { changesForCallers, failure, missingVersion, retry } from "./version-notes.js";
 
 const TABS = new Map([["details", ["Details", details]], ["try", ["Try it", playground]], ["log", ["Build log", buildLog]]]);
 
 export function modelPage() {
   const { model, version, tab } = selection();
   if (!model) return absent(route().name);
-  const tabs = [...TABS].filter(([name]) => name === "log" || version.state === "ready");
   return [
     heading([model.name, " ", badge(...standing(model)), " ", troubles(model)], summary(model),
       model.pinned && button("Follow the newest", () => serve(model, null)),
@@ -25,11 +25,21 @@ export function modelPage() {
         h("a.button.primary", { href: link("upload", model.name) }, "New version"),
       ]),
     model.error && note("bad", sentence(model.error)),
-    model.versions.filter(isRetrying).map(retryNote),
-    version.fault && note("bad", h("strong", `Version ${version.version} cannot serve.`), ` ${sentence(version.fault)}`),
+    model.versions.filter(isRetrying).map(retry),
+    !version && missingVersion(model, route().version),
+    version?.state === "failed" && failure(model, version),
+    version && changesForCallers(version),
+    version?.fault && note("bad", h("strong", `Version ${version.version} cannot serve.`), ` ${sentence(version.fault)}`),
     model.versions.some((each) => each.state === "ready") && charts(model.name),
     card("Versions", null, table(["Version", "State", "Precision", ">Size", "Verification", "Added", ">Actions"],
-      model.versions.toReversed().map((each) => versionRow(model, each, each === version)))),
+      model.versions.toReversed().map((each) => versionRow(model, each, each === version)), { stacks: true })),
+    version && versionTabs(model, version, tab),
+  ];
+}
+
+function versionTabs(model, version, tab) {
+  const tabs = [...TABS].filter(([name]) => name === "log" || version.state === "ready");
+  return [
     h("nav.tabs", { "aria-label": `Version ${version.version}` },
       h("h2", `Version ${version.version}`),
       tabs.map(([name, [title]]) =>
@@ -38,13 +48,9 @@ export function modelPage() {
   ];
 }
 
-const retryNote = ({ version, state: stored, error, failed_tries: tries }) =>
-  note("bad", h("strong", `Version ${version} did not ${stored === "ready" ? "load" : "build"}, and will be tried again.`),
-    ` ${sentence(error)} Failed tries: ${tries}.`);
-
 function absent(name) {
   const fault = state.faults.find((each) => each.name === name);
-  if (!fault) return heading(name, ["There is no such model. ", h("a", { href: link() }, "See those that there are.")]);
+  if (!fault) return heading(name, ["There is no such model: it has been deleted, or was never made. ", h("a", { href: link() }, "See those that there are.")]);
   return [
     heading([name, " ", badge("bad", "Not served")], "A folder of the model repository", button("Load", () => load(fault))),
     note("bad", fault.reason),
@@ -72,14 +78,15 @@ function versionRow(model, version, isChosen) {
   const action = (text, onclick, tone = "") =>
     button(text, onclick, { class: `small ${tone}`, "aria-label": `${text}: version ${number}` });
   const isOneEngine = engine?.segments.length === 1 && engine.segments[0].backend === "tensorrt";
-  const settled = version.fault ? ["bad", "Cannot serve"] : isServing ? ["good", model.pinned ? "Serving, pinned" : "Serving"] : isReady ? ["quiet", "Ready"] : ["bad", "Failed"];
+  const settled = version.fault ? ["bad", "Cannot serve"] : isServing ? ["good", model.pinned ? "Serving, pinned" : "Serving"] : isReady ? ["quiet", model.unloaded ? "Unloaded" : version.staged ? "Staged" : "Ready"] : ["bad", "Failed"];
   return {
     key: number,
     class: isChosen && "chosen",
     cells: [
       h("a.strong", { href: link("models", model.name, number), "aria-current": isChosen && "true" }, `v${number}`),
-      isRetrying(version) ? badge("bad", "Retrying")
+      [isRetrying(version) ? badge("bad", "Retrying")
         : isBuilding(version) ? progress(version.stage ?? version.state, version.progress) : badge(...settled),
+      " ", warningCount(version)],
       (version.kind === "engine" && (engine?.precision ?? version.options.precision)?.toUpperCase()) || NONE,
       bytes(engine?.size_bytes),
       verdict(version.verification) ?? NONE,
@@ -100,7 +107,7 @@ function buildLog(version) {
     return h("span", { class: { ERROR: "bad", WARNING: "warn" }[level] }, time && h("span.muted", `${time} `), level, rest, "\n");
   });
   return [
-    version.state === "failed" && note("bad", sentence(version.error)),
+    version.state === "failed" && version.verification && verification(version.verification),
     card("Build log", h("span.muted", text.length > LOG_BYTES * 0.9 ? "Its end only · times in UTC" : "Times in UTC"),
       h("pre.code.log", { follows: true, tabindex: 0, role: "log", "aria-label": "Lines of the build log" },
         lines.length ? lines : "Nothing has been logged.")),

@@ -4,7 +4,7 @@ import { cacheGauge } from "./cache.js";
 import { charts, sparkline } from "./chart.js";
 import { h } from "./dom.js";
 import { NONE, bytes, count, duration, number } from "./format.js";
-import { badge, card, heading, meter, runsIn, standing, table, troubles } from "./parts.js";
+import { badge, card, heading, meter, runsIn, standing, table, troubles, warningCount } from "./parts.js";
 import { isBuilding, isRetrying, link, state } from "./state.js";
 
 export function overviewPage() {
@@ -17,7 +17,7 @@ export function overviewPage() {
     card("Models", null, models.length + faults.length
       ? table(["Name", "State", "Version", "Runs on", "Last minute", ">Requests/s", ">p95"],
         [...models.map(modelRow), ...faults.map(faultRow)])
-      : h("p.empty", h("strong", "No models yet."), " Drop an ONNX file anywhere on this page.")),
+      : h("p.empty", h("strong", "No models yet."), " Drop an ONNX file, or its folder, anywhere on this page.")),
     h(".pair", gpuCard(server), card("Engine cache", h("a", { href: link("cache") }, "Manage"), cacheGauge())),
   ];
 }
@@ -34,7 +34,8 @@ function modelRow(model) {
       [named(model.name), model.read_only && h("small.muted", " from the repository")],
       [badge(...standing(model)), " ", troubles(model),
         isBuilding(newest) && !isRetrying(newest) && badge("busy", `v${newest.version} · ${Math.floor(newest.progress * 100)}%`),
-        serving && newest.state === "failed" && badge("bad", `v${newest.version} failed`)],
+        serving && newest.state === "failed" && badge("bad", `v${newest.version} failed`),
+        " ", warningCount(newest)],
       serving ? `v${serving.version}${model.pinned ? ", pinned" : ""}` : NONE,
       serving ? runsIn(serving) : NONE,
       sparkline(points),

@@ -12,17 +12,31 @@ export const card = (title, aside, ...body) =>
 
 export const badge = (tone, text) => h("span.badge", { class: tone }, text);
 export const note = (tone, ...text) => h("p.note", { class: tone, role: tone === "bad" && "alert" }, text);
+export const warnings = (lead, sentences) =>
+  h(".note.warn", { role: "note" }, h("p", lead), sentences.length > 0 && h("ul", sentences.map((text) => h("li", text))));
 export const button = (text, onclick, props = {}) => h("button.button", { type: "button", onclick, ...props }, text);
+
+/** For a form's work under way. The button goes with that work, so it hands the focus to the form's main one. */
+export const cancelButton = (text, cancel) =>
+  button(text, ({ currentTarget }) => {
+    currentTarget.form.querySelector(".primary").focus();
+    cancel();
+  });
 
 export const facts = (pairs) =>
   h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("", { key: name }, h("dt", name), h("dd", value))));
 
-/** A title that starts with `>` is a column of numbers. Each row is `{key, cells}` and any attributes. */
-export function table(titles, rows) {
+/**
+ * A title that starts with `>` is a column of numbers. Each row is `{key, cells}` and any attributes.
+ * On a phone, each row of a table that `stacks` is a block of labelled cells.
+ */
+export function table(titles, rows, { stacks = false } = {}) {
+  const labels = titles.map((title) => title.replace(">", ""));
   const align = (index) => ({ class: titles[index].startsWith(">") && "right" });
-  return h(".scrolls", h("table",
-    h("thead", h("tr", titles.map((title, i) => h("th", { scope: "col", ...align(i) }, title.replace(">", ""))))),
-    h("tbody", rows.map(({ cells, ...props }) => h("tr", props, cells.map((cell, i) => h("td", align(i), cell)))))));
+  const cell = (content, index) => h("td", { ...align(index), "data-label": labels[index] }, content);
+  return h(".scrolls", h("table", { class: stacks && "stacks" },
+    h("thead", h("tr", labels.map((label, index) => h("th", { scope: "col", ...align(index) }, label)))),
+    h("tbody", rows.map(({ cells, ...props }) => h("tr", props, cells.map(cell))))));
 }
 
 /** Shares of a whole, side by side: `[share, tone]` for each. */
@@ -50,6 +64,8 @@ export const troubles = (model) => model.serving && [
   model.error && badge("bad", "Damaged"),
   model.versions.filter(isRetrying).map((each) => badge("bad", `v${each.version} retrying`)),
 ];
+
+export const warningCount = (version) => version?.warnings?.length > 0 && badge("warn", count(version.warnings.length, "warning"));
 
 export function runsIn({ kind, steps, runs_on, engine }) {
   if (kind === "python") return "Python";

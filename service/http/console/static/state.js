@@ -14,6 +14,8 @@ export const state = {
   cache: null,
   /** Why the last poll failed. */
   trouble: null,
+  /** The upload's options, as `[name, schema]`. Read at the start, so the form has them while the server is away. */
+  uploadFields: null,
   signatures: new Map(),
   log: null,
   traffic: new Traffic(),
@@ -29,7 +31,7 @@ export function route() {
       return part;
     }
   });
-  return { page, name, version: Number(version) || null, tab };
+  return { page, name: name || undefined, version, tab };
 }
 
 export const link = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
@@ -38,12 +40,12 @@ export const isBuilding = (version) => !["ready", "failed"].includes(version.sta
 export const isRetrying = (version) => Boolean(version.error) && version.state !== "failed";
 export const identity = (version) => [version.name, version.version, version.created, version.engine?.key].join();
 
-/** The model, version and tab that the address names, or implies. */
+/** The model, version and tab that the address names, or implies. No other version stands in for one that it names. */
 export function selection() {
   const { page, name, version: number, tab } = route();
   const model = page === "models" ? state.models?.find((each) => each.name === name) : undefined;
   const numbered = (n) => model?.versions.find((each) => each.version === n);
-  const version = numbered(number) ?? numbered(model?.serving) ?? model?.versions.at(-1);
+  const version = number ? numbered(Number(number)) : (numbered(model?.serving) ?? model?.versions.at(-1));
   return { model, version, tab: version?.state === "ready" ? (tab ?? "details") : "log" };
 }
 
@@ -67,11 +69,20 @@ export async function refresh({ all = true } = {}) {
     }
     state.traffic.record(server, Date.now() / 1000);
     Object.assign(state, { server, trouble: null });
-    await refreshSelection();
+    await Promise.all([refreshSelection(), state.uploadFields ?? readUploadFields()]);
   } catch (error) {
+    state.traffic.recordSilence(Date.now() / 1000);
     state.trouble = error.message;
   }
   state.redraw();
+}
+
+/** A failure leaves them unread until the next poll. */
+async function readUploadFields() {
+  const api = await read("openapi.json").catch(() => null);
+  if (!api) return;
+  const { properties } = api.paths["/admin/models/{name}"].post.requestBody.content["multipart/form-data"].schema;
+  state.uploadFields = Object.entries(properties).filter(([, schema]) => (schema.items ?? schema).format !== "binary");
 }
 
 async function refreshSelection() {
@@ -81,14 +92,15 @@ async function refreshSelection() {
   if (tab === "log") {
     const text = await call("GET", `${path}/log?tail=${LOG_BYTES}`).then((r) => r.text(), (e) => e.message);
     if (selection().version && key === identity(selection().version)) state.log = { of: path, text };
-    return;
-  }
-  // One that is missing from the cache is asked for again only once the version has been loaded.
-  const known = state.signatures.get(key);
-  if (!known || (known.error && (known.status !== 404 || counted(version)?.loaded))) {
-    const failed = ({ message, status }) => ({ error: message, status });
-    state.signatures.set(key, await read(`${path}/signature`).catch(failed));
-  }
+  } else await readSignature(version);
+}
+
+/** One that is missing from the cache is asked for again only once the version has been loaded. */
+export async function readSignature(version) {
+  const known = state.signatures.get(identity(version));
+  if (known && (!known.error || (known.status === 404 && !counted(version)?.loaded))) return;
+  const failed = ({ message, status }) => ({ error: message, status });
+  state.signatures.set(identity(version), await read(`admin/${modelPath(version.name, version.version)}/signature`).catch(failed));
 }
 
 /** What the server that answered last has counted for a version. */

@@ -1,30 +1,39 @@
 // Tensors to and from JSON. Values stay text throughout: JavaScript's own parser would round an INT64,
 // and refuses NaN.
 
+import { STRING, readValues } from "./values.js";
+
 const MOST_VALUES = 2 ** 25;
-const STRING = String.raw`"[^"\\]*(?:\\.[^"\\]*)*"`;
-const VALUE = new RegExp(String.raw`${STRING}|[^\s,[\]]+`, "g");
-const BARE = /^(-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|NaN|-?Infinity|true|false)$/;
+
+/** The shape that nested values spell, if the input can take it. Otherwise they only fill the shape as typed. */
+export function shapeOfValues({ dims }, text) {
+  try {
+    const { shape } = readValues(text);
+    const fits = shape?.length === dims.length && dims.every(({ min, max }, axis) => min !== max || shape[axis] === min);
+    return fits ? shape : null;
+  } catch {
+    return null; // readInput says what is wrong.
+  }
+}
 
 /** Takes a shape and values as typed. The values may be nested, and are repeated to fill the shape. */
 export function readInput({ name, datatype }, typed) {
   const fail = (why) => {
     throw new Error(`input ${JSON.stringify(name)}: ${why}`);
   };
-  const sizes = typed.shape.split(/[\s,x×[\]]+/).filter(Boolean);
+  const sizes = typed.shape.replace("torch.Size", "").split(/[\s,xX×()[\]]+/).filter(Boolean);
   if (!sizes.every((size) => /^\d{1,10}$/.test(size))) fail("write its shape as whole numbers, like 1, 3");
   const shape = sizes.map(Number);
   const total = shape.reduce((product, size) => product * size, 1);
   if (total > MOST_VALUES) fail(`${total} values are too many to send from a page`);
-  const values = (typed.values.match(VALUE) ?? []).map((value) => {
-    if (BARE.test(value)) return value;
-    try {
-      if (value.startsWith('"')) return JSON.stringify(JSON.parse(value));
-    } catch {
-      // Refused below.
-    }
-    return fail(`${value.slice(0, 40)} is not a number, true, false or a string in double quotes`);
-  });
+  let values;
+  try {
+    ({ values } = readValues(typed.values));
+  } catch (error) {
+    fail(error.message);
+  }
+  // NumPy and Python write a whole float as 1.0, which an integer input would refuse.
+  if (datatype.includes("INT")) values = values.map((value) => value.replace(/^(-?\d+)\.0+$/, "$1"));
   if (!total) return { name, datatype, shape, values: [], repeat: 1 };
   if (!values.length || total % values.length) fail(`its shape holds ${total} values, which ${values.length} cannot fill evenly`);
   return { name, datatype, shape, values, repeat: total / values.length };

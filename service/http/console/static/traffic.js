@@ -1,48 +1,78 @@
 // Turns the servers' running counts into rates. Behind a balancer each poll may reach another server,
 // so a count is only ever compared with the same server's, and the rates are added.
 
+import { Pace } from "./pace.js";
+
 const KEPT_S = 300;
 export const GAP_S = 10;
 /** A server is taken to be gone once it has missed this many polls for each server known. */
 const PATIENCE = 4;
 const COUNTS = ["requests", "failures", "batches", "batch_rows"];
+const UNKNOWN = { requests: null, failures: null, p50: null, p95: null, batch: null };
 
 export class Traffic {
-  /** By id: the last answer, when it came, and the rates up to it. */
-  servers = new Map();
-  /** One for each poll, with each server's rates at that time. */
+  /** By id: when it last answered, a meter for each version, and the rates that it is assumed to keep up. */
+  #servers = new Map();
+  /** One for each poll, with each server's rates at that time. One with no rates is a gap. */
   #points = [];
-  #bounds = [];
+  #answeredAt;
+  /** The series that have been asked for since the last poll. A page is redrawn at every key. */
+  #series = new Map();
+
+  /** How many servers the newest figures add up. */
+  get serverCount() {
+    return this.#points.at(-1)?.rates.size ?? 0;
+  }
 
   record(answer, at) {
-    if (at - this.#points.at(-1)?.at > GAP_S) this.servers.clear();
-    const before = this.servers.get(answer.id);
-    const seconds = answer.clock_seconds - before?.answer.clock_seconds;
-    if (seconds < 0.5) return;
-    this.#bounds = answer.latency_bounds_seconds;
-    const rates = before && ratesBetween(before.answer, answer, seconds);
-    this.servers.set(answer.id, { answer, at, rates, missed: -1 });
-    this.#points = [...this.#points.filter((point) => point.at > at - KEPT_S), { at, rates: new Map() }];
-    if (rates) for (const point of this.#since(before.at)) point.rates.set(answer.id, rates);
+    if (at - this.#answeredAt > GAP_S) this.#servers.clear();
+    const before = this.#servers.get(answer.id);
+    if (answer.clock_seconds - before?.clock < 0.5) return;
+    // A newcomer may be a restart of any other server, whose traffic would then count twice.
+    if (!before) this.#doubtAll();
+    this.#answeredAt = at;
+    this.#addPoint(at);
+    const { meters, rates } = measure(before?.meters, answer);
+    this.#servers.set(answer.id, { at, clock: answer.clock_seconds, meters, rates: before && rates, missed: -1 });
+    if (before) for (const point of this.#since(before.at)) point.rates.set(answer.id, rates);
     // The others are assumed to carry on as they were, until they answer or are given up on.
-    for (const [id, server] of this.servers) {
-      if (++server.missed > PATIENCE * this.servers.size) {
-        for (const point of this.#since(server.at)) point.rates.delete(id);
-        this.servers.delete(id);
+    for (const [id, server] of this.#servers) {
+      if (++server.missed > PATIENCE * this.#servers.size) {
+        this.#doubt(id);
+        this.#servers.delete(id);
       } else if (server.rates) this.#points.at(-1).rates.set(id, server.rates);
     }
   }
 
-  /** For one model, or for all. Where nothing ran, latency and batch size are null. */
-  series(name) {
-    return this.#points.filter((point) => point.rates.size).map(({ at, rates }) => {
-      const found = [...rates.values()].flat().filter((rate) => name === undefined || rate.name === name);
-      const sum = (pick) => found.reduce((total, rate) => total + pick(rate), 0);
-      const [requests, failures, batches, rows] = COUNTS.map((count) => sum((rate) => rate[count]));
-      const buckets = [...this.#bounds, Infinity].map((_, index) => sum((rate) => rate.latencies[index]));
-      const [p50, p95] = [0.5, 0.95].map((share) => quantile(share, this.#bounds, buckets));
-      return { at, requests, failures, p50, p95, batch: batches ? rows / batches : null };
-    });
+  /** Notes a poll that no server answered. */
+  recordSilence(at) {
+    this.#doubtAll();
+    this.#addPoint(at);
+  }
+
+  /** For one version, one model, or all. In a gap every figure is null; where nothing ran, latency and batch size are. */
+  series(name, version) {
+    const key = `${name ?? ""}/${version ?? ""}`;
+    const isWanted = (rate) => rate.name === (name ?? rate.name) && rate.version === (version ?? rate.version);
+    const describe = ({ at, rates }) => ({ at, ...(rates.size ? figures([...rates.values()], isWanted) : UNKNOWN) });
+    if (!this.#series.has(key)) this.#series.set(key, this.#points.map(describe));
+    return this.#series.get(key);
+  }
+
+  #addPoint(at) {
+    this.#series.clear();
+    this.#points = [...this.#points.filter((point) => point.at > at - KEPT_S), { at, rates: new Map() }];
+  }
+
+  /** Takes back what was assumed of a server since it last answered. Its next answer fills that time in. */
+  #doubt(id) {
+    const server = this.#servers.get(id);
+    for (const point of this.#since(server.at)) point.rates.delete(id);
+    server.rates = null;
+  }
+
+  #doubtAll() {
+    for (const id of this.#servers.keys()) this.#doubt(id);
   }
 
   #since(at) {
@@ -51,25 +81,74 @@ export class Traffic {
 }
 
 /** A version that has just appeared, or whose counts fell, has no rate until the next poll. */
-function ratesBetween(before, after, seconds) {
-  const earlier = new Map(before.versions.map((each) => [`${each.name}/${each.version}`, each]));
-  return after.versions.flatMap((now) => {
-    const then = earlier.get(`${now.name}/${now.version}`);
-    if (!then || COUNTS.some((count) => now[count] < then[count])) return [];
-    const rates = Object.fromEntries(COUNTS.map((count) => [count, (now[count] - then[count]) / seconds]));
-    const latencies = now.latencies.map((count, index) => (count - then.latencies[index]) / seconds);
-    return [{ name: now.name, ...rates, latencies }];
-  });
+function measure(earlier, { versions, clock_seconds: now }) {
+  const [meters, rates] = [new Map(), []];
+  for (const counts of versions) {
+    const key = `${counts.name}/${counts.version}`;
+    const meter = earlier?.get(key);
+    const carriesOn = meter && COUNTS.every((count) => counts[count] >= meter.counts[count]);
+    meters.set(key, carriesOn ? meter : new VersionMeter(counts, now));
+    if (carriesOn) rates.push(meter.record(counts, now));
+  }
+  return { meters, rates };
 }
 
-/** Interpolated within its bucket, as Prometheus does it. */
-function quantile(share, bounds, buckets) {
-  let rank = share * buckets.reduce((total, count) => total + count, 0);
-  if (!rank) return null;
-  for (const [index, bound] of bounds.entries()) {
-    const floor = bounds[index - 1] ?? 0;
-    if (rank <= buckets[index]) return floor + ((bound - floor) * rank) / buckets[index];
-    rank -= buckets[index];
+/** One version on one server. Between sparse requests, its latency and batch size stay those of the last. */
+class VersionMeter {
+  #requests;
+  #failures;
+  #latest = { latencies: [], rows: 0, batches: 0 };
+
+  constructor(counts, now) {
+    this.counts = counts;
+    this.#requests = new Pace(counts.requests, now, now - (counts.idle_seconds ?? Infinity));
+    this.#failures = new Pace(counts.failures, now);
   }
-  return bounds.at(-1);
+
+  record(counts, now) {
+    const { name, version } = counts;
+    if (counts.requests > this.counts.requests) this.#latest = perRequest(this.counts, counts);
+    this.counts = counts;
+    const requests = this.#requests.record(counts.requests, now, now - counts.idle_seconds);
+    return { name, version, requests, failures: this.#failures.record(counts.failures, now), ...this.#latest };
+  }
+}
+
+/** What was added between two polls, for each request: the share that took each time, rows and batches. */
+function perRequest(before, after) {
+  const requests = after.requests - before.requests;
+  const earlier = new Map(before.latency_counts);
+  return {
+    latencies: after.latency_counts
+      .map(([seconds, count]) => [seconds, (count - (earlier.get(seconds) ?? 0)) / requests])
+      .filter(([, share]) => share > 0),
+    rows: (after.batch_rows - before.batch_rows) / requests,
+    batches: (after.batches - before.batches) / requests,
+  };
+}
+
+function figures(ratesByServer, isWanted) {
+  const found = ratesByServer.flatMap((rates) => rates.filter(isWanted));
+  const sum = (pick) => found.reduce((total, rate) => total + pick(rate), 0);
+  const batches = sum((rate) => rate.batches * rate.requests);
+  const [p50, p95] = percentiles([0.5, 0.95], found.filter((rate) => rate.requests));
+  return {
+    requests: sum((rate) => rate.requests),
+    failures: sum((rate) => rate.failures),
+    p50,
+    p95,
+    batch: batches ? sum((rate) => rate.rows * rate.requests) / batches : null,
+  };
+}
+
+/** For each share, the shortest latency that this share of the requests did not exceed. */
+function percentiles(shares, rates) {
+  const weighed = rates
+    .flatMap(({ latencies, requests }) => latencies.map(([seconds, share]) => [seconds, share * requests]))
+    .sort(([a], [b]) => a - b);
+  const total = weighed.reduce((sum, [, weight]) => sum + weight, 0);
+  return shares.map((share) => {
+    let reached = 0;
+    return weighed.find(([, weight]) => (reached += weight) >= share * total)?.[0] ?? null;
+  });
 }

@@ -1,0 +1,48 @@
+// What an upload would change for the callers of a model, as far as that is known before the build.
+
+import { h } from "./dom.js";
+import { optionText } from "./draft.js";
+import { survey } from "./files.js";
+import { sentence } from "./format.js";
+import { warnings } from "./parts.js";
+import { identity, state } from "./state.js";
+
+/** For a draft that would add to a model which has a ready version. */
+export function consequences(draft) {
+  const { model, base } = draft;
+  if (!base || model.read_only) return null;
+  const lead = h("strong", `${model.name} exists, and this upload becomes its next version.`);
+  return warnings([lead, " ", traffic(draft), !draft.target && " For a separate model, change the name."],
+    [...changedTensors(draft), ...changedOptions(draft), ...missingSamples(draft)].map(sentence));
+}
+
+function traffic({ model, base, options }) {
+  if (options.serve === "false") return "It will be staged, and no traffic will switch to it.";
+  if (!model.default) return "It will take all the model's traffic as soon as it is ready.";
+  if (model.pinned) return `Version ${model.pinned} is pinned, and goes on serving.`;
+  return `All traffic will switch to it from version ${base.version} as soon as it is ready.`;
+}
+
+function changedTensors({ files, base }) {
+  const [outline, signature] = [survey(files).graph?.outline, state.signatures.get(identity(base))];
+  if (!outline || !signature || signature.error) return [];
+  const [inputs, outputs] = [signature.inputs, signature.outputs].map((tensors) => tensors.map(({ name }) => name));
+  const absent = (names, others) => names.filter((name) => !others.includes(name)).map((name) => JSON.stringify(name));
+  return [
+    ...absent(inputs, outline.inputs).map((name) => `the input ${name} is gone, so requests that send it will fail`),
+    ...absent(outline.inputs, inputs).map((name) => `the input ${name} is new, so requests without it will fail`),
+    ...absent(outputs, outline.outputs).map((name) => `the output ${name} is gone`),
+  ];
+}
+
+function changedOptions({ base, edits, refusals }) {
+  const schemas = new Map(state.uploadFields);
+  return Object.entries(edits).flatMap(([name, typed]) => {
+    const shown = (text) => (text.trim() || optionText(name, schemas.get(name)?.default) || "its default").replaceAll("\n", ", ");
+    const [before, after] = [shown(optionText(name, base.options[name])), shown(typed)];
+    return before === after || name in refusals || name === "serve" ? [] : `the option ${name} changes from ${before} to ${after}`;
+  });
+}
+
+const missingSamples = ({ base, samples }) =>
+  base.verification?.samples === "real" && !samples ? [`version ${base.version} had samples, which are not carried over`] : [];
