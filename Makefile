@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 EXAMPLE := build/classifier.onnx
 MODEL ?= $(EXAMPLE)
 PEERS ?= $(HOME)/.cache/trtserve-bench/peers
+INFINITY ?= $(HOME)/.cache/trtserve-bench/infinity
 CLIENTS ?= $(HOME)/.cache/trtserve-bench/clients
 EXPORTERS ?= $(HOME)/.cache/trtserve-bench/exporters
 FIREFOX_DRIVER ?= $(HOME)/.cache/trtserve-bench/firefox-driver
@@ -30,8 +31,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev $(PEERS)/.installed
-	$(BIN)/python -m benchmarks.cpu --peers $(PEERS) $(FLAGS)
+bench: $(VENV)/.dev $(PEERS)/.installed $(INFINITY)/.installed
+	$(BIN)/python -m benchmarks.cpu --peers $(PEERS) --infinity $(INFINITY) $(FLAGS)
 
 # Playwright 1.66 sends a command that Firefox ESR 153 does not know, so an earlier release drives it.
 firefox-check: $(VENV)/.dev
@@ -67,6 +68,11 @@ gpu-check:
 $(PEERS)/.installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install -q -r $<
+	touch $@
+
+$(INFINITY)/.installed: benchmarks/peers/infinity_requirements.txt
+	$(PYTHON) -m venv $(INFINITY)
+	$(INFINITY)/bin/python -m pip install -q -r $<
 	touch $@
 
 $(CLIENTS)/.installed: tests/public/requirements.txt

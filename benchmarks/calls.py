@@ -23,6 +23,13 @@ class Call:
     body: bytes
     headers: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def message(self) -> bytes:
+        """The request as it crosses the socket."""
+        headers = {"Host": "127.0.0.1", "Content-Length": str(len(self.body)), **self.headers}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return f"POST {self.path} HTTP/1.1\r\n{head}\r\n".encode() + self.body
+
     def send(self, port: int) -> tuple[http.client.HTTPMessage, bytes]:
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
         try:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import door, engines, grpc_door, mixed, overhead, pipelines, report
+from benchmarks import door, engines, grpc_door, mixed, overhead, pipelines, report, text
 
 _PARTS = {
     "minilm": overhead.minilm,
@@ -16,13 +16,16 @@ _PARTS = {
     "mixed-gpu": mixed.on_simulated_gpu,
     "mixed-cpu": mixed.on_cpu,
 }
-_ALL = ["door", "grpc", "engines", "pipelines", *_PARTS]
+_ALL = ["door", "grpc", "engines", "pipelines", "text", *_PARTS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--peers", type=Path, required=True, help="an environment with peers/requirements.txt"
+    )
+    parser.add_argument(
+        "--infinity", type=Path, required=True, help="an environment with peers/infinity_requirements.txt"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     parser.add_argument("--rounds", type=int, default=7)
@@ -61,12 +64,17 @@ def main() -> None:
             table, targets = pipelines.run(Path(name), peers, cores, arguments.rounds, arguments.seconds)
             sections.append(table)
             rows += targets
+        if "text" in arguments.only:
+            infinity = arguments.infinity.absolute()
+            table, targets = text.run(Path(name), infinity, cores, arguments.rounds, arguments.seconds)
+            sections.append(table)
+            rows += targets
         for part in [part for part in _PARTS if part in arguments.only]:
             print(f"{part}...", file=sys.stderr)
             rows += _PARTS[part](Path(name), cores, arguments.rounds, arguments.seconds)
-    text = "\n\n".join([*sections, report.target_table(rows)])
-    (arguments.out / "results.md").write_text(f"{text}\n")
-    print(text)
+    results = "\n\n".join([*sections, report.target_table(rows)])
+    (arguments.out / "results.md").write_text(f"{results}\n")
+    print(results)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
 """What a request costs at the door: trtserve beside Triton, on models that cost next to nothing."""
 
-import time
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from signal import SIGCONT, SIGSTOP
 
 import numpy as np
 from onnx import numpy_helper, parser
@@ -14,8 +11,8 @@ from onnx import numpy_helper, parser
 from benchmarks.calls import check, protocol_answer
 from benchmarks.contenders import Work, ours, triton
 from benchmarks.load import Sample, wrk
+from benchmarks.turns import freeze, take_turns
 
-_DRAIN_S = 0.2
 _HEADER = '<ir_version: 8, opset_import: ["" : 17]> '
 
 
@@ -26,7 +23,7 @@ class Cell:
     connections: int
     target: float | None
     """Times Triton's rate."""
-    samples: dict[str, list[Sample]] = field(default_factory=lambda: defaultdict(list))
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
     start_s: dict[str, float] = field(default_factory=dict)
     idle_mb: dict[str, float] = field(default_factory=dict)
 
@@ -61,7 +58,6 @@ def cells(home: Path) -> list[Cell]:
 
 
 def measure(cell: Cell, peers: Path, cores: Sequence[int], rounds: int, seconds: int) -> None:
-    """The servers take short turns, frozen in between, so that a round's samples saw the same machine."""
     work, call = cell.work, cell.work.call
     if not work.model.with_suffix(".data").exists():
         with ours(work, cores[0]):
@@ -73,12 +69,9 @@ def measure(cell: Cell, peers: Path, cores: Sequence[int], rounds: int, seconds:
             check(name, protocol_answer(call, server.port), work.y)
             cell.start_s[name], cell.idle_mb[name] = server.start_s, server.memory_mb()
             wrk(call, server.port, cell.connections, 1, cores[1])
-            server.signal(SIGSTOP)
-            stack.callback(server.signal, SIGCONT)
-        for number in range(rounds):
-            for name in np.roll(list(servers), number).tolist():
-                server = servers[name]
-                server.signal(SIGCONT)
-                cell.samples[name].append(wrk(call, server.port, cell.connections, seconds, cores[1]))
-                time.sleep(_DRAIN_S)
-                server.signal(SIGSTOP)
+            freeze(server, stack)
+        cell.samples = take_turns(
+            servers,
+            rounds,
+            lambda name, _: wrk(call, servers[name].port, cell.connections, seconds, cores[1]),
+        )

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from signal import SIGCONT, SIGSTOP
 from statistics import median
 
 import grpc
@@ -18,6 +18,7 @@ from benchmarks.calls import check
 from benchmarks.contenders import Work, ours, triton
 from benchmarks.processes import Running, free_port, launch, pinned
 from benchmarks.report import Row, table
+from benchmarks.turns import freeze, take_turns
 from service.grpc.schema import INFERENCE_SERVICE, MESSAGES
 
 _PATH = f"/{INFERENCE_SERVICE}/ModelInfer"
@@ -65,7 +66,6 @@ def _start(name: str, work: Work, peers: Path, core: int, port: int) -> Abstract
 def _measure(
     work: Work, streams: int, peers: Path, cores: Sequence[int], rounds: int, seconds: int
 ) -> dict[str, list[float]]:
-    """The servers take short turns, frozen in between, so that a round's samples saw the same machine."""
     message = MESSAGES["ModelInferRequest"](
         model_name=work.model.stem,
         inputs=[{"name": "x", "datatype": "FP32", "shape": work.x.shape}],
@@ -73,23 +73,16 @@ def _measure(
     ).SerializeToString()
     body = work.model.with_suffix(".grpc")
     body.write_bytes(len(message).to_bytes(_FRAME_HEAD_BYTES, "big") + message)
-    servers, rates = {}, {name: list[float]() for name in _NAMES}
+    servers, loads = {}, {}
     with ExitStack() as stack:
         for name in _NAMES:
             port = free_port()
-            server = stack.enter_context(_start(name, work, peers, cores[0], port))
-            answer_bytes = _checked_answer_bytes(name, port, message, work)
-            rate = _h2load(body, port, answer_bytes, streams, _WARM_UP_REQUESTS, cores[1])
-            servers[name] = server, port, answer_bytes, max(round(rate * seconds), streams)
-            server.signal(SIGSTOP)
-            stack.callback(server.signal, SIGCONT)
-        for number in range(rounds):
-            for name in np.roll(_NAMES, number).tolist():
-                server, port, answer_bytes, count = servers[name]
-                server.signal(SIGCONT)
-                rates[name].append(_h2load(body, port, answer_bytes, streams, count, cores[1]))
-                server.signal(SIGSTOP)
-    return rates
+            servers[name] = stack.enter_context(_start(name, work, peers, cores[0], port))
+            load = partial(_h2load, body, port, _checked_answer_bytes(name, port, message, work), streams)
+            rate = load(_WARM_UP_REQUESTS, cores[1])
+            loads[name] = partial(load, max(round(rate * seconds), streams), cores[1])
+            freeze(servers[name], stack)
+        return take_turns(servers, rounds, lambda name, _: loads[name]())
 
 
 def _checked_answer_bytes(name: str, port: int, message: bytes, work: Work) -> int:

@@ -1,28 +1,42 @@
-"""Closed-loop load on loopback, for a bounded time."""
+"""Closed-loop load on loopback, for a bounded time or count."""
 
+import http.client
 import json
 import re
 import socket
 import subprocess
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.calls import Call
+from benchmarks.calls import Call, RefusedCallError
 from benchmarks.processes import pinned
 
-_SCRIPT = """
+_ONE_CALL = """
 wrk.method = "POST"
 wrk.body = io.open(%s, "rb"):read("*a")
 %s
+"""
+_MANY_CALLS = """
+local requests, sent = {}, 0
+local file = io.open(%s, "rb")
+for size in file:lines() do table.insert(requests, file:read(tonumber(size))) end
+function request()
+  sent = sent + 1
+  return requests[sent %% #requests + 1]
+end
+"""
+_RESULT = """
 function done(summary, latency, requests)
   local e = summary.errors
-  io.write(string.format("RESULT %%d %%d %%d %%d %%d\\n", summary.requests, summary.duration,
+  io.write(string.format("RESULT %d %d %d %d %d\\n", summary.requests, summary.duration,
     latency:percentile(50), latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout))
 end
 """
@@ -39,18 +53,73 @@ class Sample:
     """How many requests ran in a batch of each size, where the server says."""
 
 
+@dataclass(frozen=True)
+class Reply:
+    headers: http.client.HTTPMessage
+    content: bytes
+    sent_at: float
+    answered_at: float
+
+
 def wrk(call: Call, port: int, connections: int, seconds: int, core: int | None) -> Sample:
-    with tempfile.TemporaryDirectory() as name:
-        body, script = Path(name, "body"), Path(name, "post.lua")
-        body.write_bytes(call.body)
+    with tempfile.NamedTemporaryFile() as body:
+        Path(body.name).write_bytes(call.body)
         headers = "\n".join(
             f"wrk.headers[{json.dumps(k)}] = {json.dumps(v)}" for k, v in call.headers.items()
         )
-        script.write_text(_SCRIPT % (json.dumps(str(body)), headers))
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s", "-s", script]
-        output = subprocess.check_output(
-            pinned([*command, f"http://127.0.0.1:{port}{call.path}"], core), text=True
+        script = _ONE_CALL % (json.dumps(body.name), headers)
+        return _wrk(script, f"http://127.0.0.1:{port}{call.path}", connections, seconds, core)
+
+
+def wrk_each(calls: Sequence[Call], port: int, connections: int, seconds: int, core: int | None) -> Sample:
+    """Sends the calls in their order, over and over."""
+    with tempfile.NamedTemporaryFile() as file:
+        messages = (call.message for call in calls)
+        Path(file.name).write_bytes(b"".join(b"%d\n%b" % (len(each), each) for each in messages))
+        return _wrk(
+            _MANY_CALLS % json.dumps(file.name), f"http://127.0.0.1:{port}", connections, seconds, core
         )
+
+
+def each_once(calls: Sequence[Call], port: int, connections: int) -> list[Reply]:
+    """Returns the reply to each call. A connection sends the next call that is left when its last is answered."""
+    left, replies = deque(enumerate(calls)), dict[int, Reply]()
+
+    def converse() -> None:
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+            while True:
+                try:
+                    index, call = left.popleft()
+                except IndexError:
+                    return
+                sent_at = time.perf_counter()
+                connection.request("POST", call.path, call.body, call.headers)
+                response = connection.getresponse()
+                replies[index] = Reply(response.headers, response.read(), sent_at, time.perf_counter())
+                if response.status != 200:
+                    raise RefusedCallError(call.path, response.status, replies[index].content)
+
+    with ThreadPoolExecutor(connections) as pool:
+        for run in [pool.submit(converse) for _ in range(connections)]:
+            run.result()
+    return [replies[index] for index in range(len(calls))]
+
+
+def _wrk(script: str, url: str, connections: int, seconds: int, core: int | None) -> Sample:
+    with tempfile.NamedTemporaryFile(suffix=".lua") as file:
+        Path(file.name).write_text(script + _RESULT)
+        command = [
+            "wrk",
+            "-t1",
+            f"-c{connections}",
+            f"-d{seconds}s",
+            "--timeout",
+            "60s",
+            "-s",
+            file.name,
+            url,
+        ]
+        output = subprocess.check_output(pinned(command, core), text=True)
     requests, duration_us, p50_us, p99_us, errors = map(int, output.partition("RESULT")[2].split())
     if errors:
         raise RuntimeError(f"{errors} requests failed:\n{output}")
@@ -59,9 +128,7 @@ def wrk(call: Call, port: int, connections: int, seconds: int, core: int | None)
 
 def threads(call: Call, port: int, connections: int, seconds: float) -> Sample:
     """Needs no wrk, and counts every request that it starts, so a few slow ones are measured fairly."""
-    headers = {"Host": "127.0.0.1", "Content-Length": str(len(call.body)), **call.headers}
-    head = f"POST {call.path} HTTP/1.1\r\n" + "".join(f"{k}: {v}\r\n" for k, v in headers.items())
-    message = f"{head}\r\n".encode() + call.body
+    message = call.message
     started = time.perf_counter()
     with ThreadPoolExecutor(connections) as pool:
         runs = [pool.submit(_converse, message, port, started + seconds) for _ in range(connections)]

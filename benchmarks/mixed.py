@@ -1,20 +1,17 @@
 """Sentences of mixed lengths, sent to MiniLM by 32 callers, with padding and without."""
 
-import http.client
 import random
-import re
-import subprocess
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks.calls import Call, binary_outputs, check, protocol_call
-from benchmarks.processes import Running, pinned, trtserve
+from benchmarks.calls import binary_outputs, check, protocol_call
+from benchmarks.load import wrk_each
+from benchmarks.processes import Running, trtserve
 from benchmarks.report import Row
 from engines.datatypes import Tensors
 from tests import gpu_sim, models, real_models
@@ -26,22 +23,6 @@ _CHECKED = 64
 _TOLERANCE = 0.005
 """That of an FP32 engine, whose products the simulated GPU rounds to TF32."""
 _ROWS = "trtserve_batch_rows_sum"
-_SCRIPT = """
-local requests, sent = {}, 0
-function init(arguments)
-  local file = io.open(arguments[1], "rb")
-  for size in file:lines() do table.insert(requests, file:read(tonumber(size))) end
-end
-function request()
-  sent = sent + 1
-  return requests[sent % #requests + 1]
-end
-function done(summary)
-  local e = summary.errors
-  io.write(string.format("RESULT %d %d %d\\n", summary.requests, summary.duration,
-    e.connect + e.read + e.write + e.status + e.timeout))
-end
-"""
 
 
 def sentences() -> list[Tensors]:
@@ -51,16 +32,20 @@ def sentences() -> list[Tensors]:
     return requests
 
 
+def texts() -> list[str]:
+    """Returns the same sentences as text."""
+    found: list[str] = real_models.sentence_texts(_SENTENCES, _MAX_TOKENS, real_models.ANY_SENTENCE)
+    random.Random(0).shuffle(found)
+    return found
+
+
 class Traffic:
     """The model, and one binary request for each sentence."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self) -> None:
         self.model = Path(hf_hub_download(real_models.MINILM, "onnx/model.onnx"))
         self._inputs = sentences()
         self._calls = [protocol_call(self.model.stem, inputs, binary=True) for inputs in self._inputs]
-        self._script, self._messages = home / "mixed.lua", home / "mixed.requests"
-        self._script.write_text(_SCRIPT)
-        self._messages.write_bytes(b"".join(b"%d\n%b" % (len(m), m) for m in map(_message, self._calls)))
 
     def check(self, server: Running) -> None:
         """Raises unless callers who share padded batches get what the original model gives each alone."""
@@ -76,17 +61,11 @@ class Traffic:
 
     def send(self, server: Running, seconds: int, core: int) -> float:
         """Returns the requests answered in a second."""
-        command = ["wrk", "-t1", f"-c{CALLERS}", f"-d{seconds}s", "--timeout", "60s", "-s", self._script]
-        url = f"http://127.0.0.1:{server.port}"
-        output = subprocess.check_output(pinned([*command, url, "--", self._messages], core), text=True)
-        requests, duration_us, errors = map(int, output.partition("RESULT")[2].split())
-        if errors:
-            raise RuntimeError(f"{errors} requests failed:\n{output}")
-        return requests / duration_us * 1e6
+        return wrk_each(self._calls, server.port, CALLERS, seconds, core).per_second
 
 
 def on_simulated_gpu(home: Path, cores: Sequence[int], rounds: int, seconds: int) -> Iterator[Row]:
-    traffic, data_dir, gpu_dir = Traffic(home), home / "mixed-gpu", home / "gpu"
+    traffic, data_dir, gpu_dir = Traffic(), home / "mixed-gpu", home / "gpu"
     arguments = (traffic.model, "--backend", "tensorrt")
     with trtserve(data_dir, *arguments, env=gpu_sim.environment(gpu_dir, tensorrt=True)) as server:
         traffic.check(server)
@@ -97,14 +76,14 @@ def on_simulated_gpu(home: Path, cores: Sequence[int], rounds: int, seconds: int
             traffic.send(server, 2 * seconds, cores[1])
         ledgers, before = (
             [control.Process(gpu_dir, each.worker) for each in servers],
-            list(map(_metrics, servers)),
+            [each.metrics() for each in servers],
         )
         for ledger in ledgers:
             ledger.restart_timing()
         rates = [[traffic.send(each, seconds, cores[1]) for each in servers] for _ in range(rounds)]
         timing, plain_timing = (ledger.timing()[0] for ledger in ledgers)
         counted, plain_counted = (
-            _metrics(each) - earlier for each, earlier in zip(servers, before, strict=True)
+            each.metrics() - earlier for each, earlier in zip(servers, before, strict=True)
         )
     title = "Mixed lengths on the simulated GPU"
     rows, plain_rows = (each[_ROWS] / each["trtserve_batch_rows_count"] for each in (counted, plain_counted))
@@ -120,7 +99,7 @@ def on_simulated_gpu(home: Path, cores: Sequence[int], rounds: int, seconds: int
 
 
 def on_cpu(home: Path, cores: Sequence[int], rounds: int, seconds: int) -> Iterator[Row]:
-    traffic, arguments = Traffic(home), ("--backend", "onnxruntime")
+    traffic, arguments = Traffic(), ("--backend", "onnxruntime")
     with ExitStack() as stack:
         servers = _start_both(stack, home / "mixed-cpu", (traffic.model, *arguments), cores[0], {})
         for server in servers:
@@ -147,17 +126,3 @@ def _ratio_row(title: str, rates: Sequence[Sequence[float]], target: float) -> R
     padded_rate, plain_rate = map(median, zip(*rates, strict=True))
     figure = f"{ratio:.2f}x ({padded_rate:,.0f} against {plain_rate:,.0f} a second)"
     return Row(f"{title}: against `padding=false`", figure, f"{target:g}x", ratio >= target)
-
-
-def _metrics(server: Running) -> Counter[str]:
-    """Returns the counters of the server's one model."""
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
-        connection.request("GET", "/metrics")
-        lines = re.findall(r"(?m)^(\w+)\{model=.*\} (\S+)$", connection.getresponse().read().decode())
-    return Counter({name: int(float(value)) for name, value in lines})
-
-
-def _message(call: Call) -> bytes:
-    headers = {"Host": "127.0.0.1", "Content-Length": str(len(call.body)), **call.headers}
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"POST {call.path} HTTP/1.1\r\n{head}\r\n".encode() + call.body

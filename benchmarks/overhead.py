@@ -1,11 +1,9 @@
 """What serving adds to the model's own cost: in throughput, device time, memory and health checks."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -16,7 +14,7 @@ import trtserve as api
 from benchmarks.calls import Call, check, protocol_answer, protocol_call
 from benchmarks.door import save_model
 from benchmarks.load import threads, wrk
-from benchmarks.processes import get_status, trtserve
+from benchmarks.processes import get_status, on_core, trtserve
 from benchmarks.report import Row
 from engines.datatypes import Tensors
 from engines.loading import open_runner
@@ -25,23 +23,13 @@ from tests import gpu_sim
 from tests.gpu_sim import control
 
 
-@contextmanager
-def _on_core(core: int) -> Iterator[None]:
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {core})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-
-
 def minilm(home: Path, cores: Sequence[int], rounds: int, seconds: int) -> Iterator[Row]:
     path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     plan = api.convert(path, data_dir=home / "minilm")
     ids = np.random.default_rng(0).integers(1000, 20000, (1, 128))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     call, pairs = protocol_call("model", inputs, binary=True), []
-    with _on_core(cores[0]):
+    with on_core(cores[0]):
         runner = open_runner(plan)
     with runner, trtserve(home / "minilm", path, core=cores[0]) as server:
         check("trtserve", protocol_answer(call, server.port), runner.run(inputs)["last_hidden_state"])
@@ -49,9 +37,9 @@ def minilm(home: Path, cores: Sequence[int], rounds: int, seconds: int) -> Itera
         runner.submit([inputs] * 16)
         runner.collect()
         for _ in range(rounds):
-            with _on_core(cores[1]):
+            with on_core(cores[1]):
                 served = threads(call, server.port, 16, seconds)
-            with _on_core(cores[0]):
+            with on_core(cores[0]):
                 pairs.append((served.per_second, _bare_rate(runner, inputs, served.batch_rows)))
     share = median(served / bare for served, bare in pairs)
     served_rate, bare_rate = np.median(pairs, axis=0)
@@ -106,7 +94,7 @@ def large_tensors(home: Path, cores: Sequence[int], rounds: int, seconds: int) -
 
     with (
         trtserve(home / "large", model, "--dim", "S=1:128:25000000", core=cores[0]) as server,
-        _on_core(cores[1]),
+        on_core(cores[1]),
     ):
         largest, idle_mb = call_of(25_000_000, binary=True), server.resident_mb()
         server.forget_peak()

@@ -5,12 +5,10 @@ Each server shares one core with all of its instances.
 
 import shutil
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from signal import SIGCONT, SIGSTOP
 from statistics import median
 
 import numpy as np
@@ -20,9 +18,9 @@ from benchmarks.calls import Call, check, protocol_answer, protocol_call
 from benchmarks.contenders import start_triton
 from benchmarks.load import Sample, wrk
 from benchmarks.processes import Running, trtserve
+from benchmarks.turns import freeze, take_turns
 from engines.datatypes import Array
 
-_DRAIN_S = 0.2
 _CODE = Path(__file__).parent / "peers/python_step.py"
 _IMAGE = [3, 224, 224]
 _TENSORS = """
@@ -100,9 +98,8 @@ def run(
     with ExitStack() as stack:
         servers = {}
         for name, start in starts.items():
-            servers[name] = server = stack.enter_context(start)
-            server.signal(SIGSTOP)  # This reaches the instances too.
-            stack.callback(server.signal, SIGCONT)
+            servers[name] = stack.enter_context(start)
+            freeze(servers[name], stack)
         for cell in cells():
             print(f"{cell.title}...", file=sys.stderr)
             ours, theirs = _measure(cell, servers, cores[1], rounds, seconds)
@@ -115,16 +112,12 @@ def run(
 def _measure(
     cell: Cell, servers: dict[str, Running], core: int, rounds: int, seconds: int
 ) -> list[list[Sample]]:
-    """The servers take turns, frozen in between. The first round warms them, and is not kept."""
-    samples: dict[str, list[Sample]] = {name: [] for name in servers}
-    for number in range(rounds + 1):
-        for name in np.roll(list(servers), number).tolist():
-            server = servers[name]
-            server.signal(SIGCONT)
-            samples[name].append(
-                wrk(cell.call, server.port, cell.connections, seconds if number else 1, core)
-            )
-            check(name, protocol_answer(cell.call, server.port), cell.expected)
-            time.sleep(_DRAIN_S)
-            server.signal(SIGSTOP)
-    return [each[1:] for each in samples.values()]
+    """The first round warms the servers, and is not kept."""
+
+    def turn(name: str, number: int) -> Sample:
+        port = servers[name].port
+        sample = wrk(cell.call, port, cell.connections, seconds if number else 1, core)
+        check(name, protocol_answer(cell.call, port), cell.expected)
+        return sample
+
+    return [samples[1:] for samples in take_turns(servers, rounds + 1, turn).values()]

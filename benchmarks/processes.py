@@ -1,15 +1,17 @@
-"""Starts a server on loopback, times its start, and reads its memory."""
+"""Starts a server on loopback, times its start, and reads its memory, CPU time and counters."""
 
 import http.client
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,20 @@ class Running:
 
     def resident_mb(self, *, peak: bool = False) -> float:
         return _kilobytes(f"/proc/{self.worker}/status", "VmHWM:" if peak else "VmRSS:") * 1024 / 1e6
+
+    def cpu_s(self) -> float:
+        """The user and system time of every thread of it and its children, on whichever core."""
+        stats = (
+            Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in _family(self.pid)
+        )
+        return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+
+    def metrics(self) -> Counter[str]:
+        """Returns the counters of trtserve's one model."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request("GET", "/metrics")
+            lines = re.findall(r"(?m)^(\w+)\{model=.*\} (\S+)$", connection.getresponse().read().decode())
+        return Counter({name: int(float(value)) for name, value in lines})
 
     def signal(self, number: int) -> None:
         for pid in list(_family(self.pid)):
@@ -49,6 +65,17 @@ def free_port() -> int:
 
 def pinned(command: Sequence[object], core: int | None) -> list[str]:
     return [*([] if core is None else ["taskset", "-c", str(core)]), *map(str, command)]
+
+
+@contextmanager
+def on_core(core: int) -> Iterator[None]:
+    """Pins the calling thread, and the threads that it starts."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def get_status(port: int, path: str) -> int:

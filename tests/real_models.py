@@ -27,21 +27,33 @@ def download(repository, file):
         pytest.skip(f"{repository} cannot be downloaded: {error}")
 
 
+def minilm_tokenizer():
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(download(MINILM, "tokenizer.json")))
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def sentence_texts(count, max_tokens, pattern):
+    """Sentences of the Python language reference that match the pattern, and have at least 8 of MiniLM's tokens."""
+    from pydoc_data.topics import topics
+
+    tokenizer = minilm_tokenizer()
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    found = dict.fromkeys(re.findall(pattern, text))
+    chosen = [each for each in found if 8 <= len(tokenizer.encode(each).ids) <= max_tokens][:count]
+    assert len(chosen) == count
+    return chosen
+
+
 def sentences(count, max_tokens, pattern=r"[A-Z][a-z]+ [\w ,]+\."):
     """MiniLM's inputs for sentences of the Python language reference, one request each.
 
     The default `pattern` finds plain ones, which are short. ANY_SENTENCE also finds those with other punctuation.
     """
-    from pydoc_data.topics import topics
-
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(download(MINILM, "tokenizer.json")))
-    tokenizer.no_padding()
-    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    encoded = (tokenizer.encode(s).ids for s in dict.fromkeys(re.findall(pattern, text)))
-    chosen = [np.array([ids]) for ids in encoded if 8 <= len(ids) <= max_tokens][:count]
-    assert len(chosen) == count
+    tokenizer = minilm_tokenizer()
+    chosen = [np.array([tokenizer.encode(text).ids]) for text in sentence_texts(count, max_tokens, pattern)]
     return [
         {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         for ids in chosen

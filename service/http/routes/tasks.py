@@ -29,7 +29,7 @@ MAX_BODY_BYTES = 128 << 20
 
 _LARGE_BODY_BYTES = 64 << 10
 _LARGE_ANSWER_VALUES = 20_000
-_TIMING = b"queue;dur=%.3f, compute;dur=%.3f"
+_TIMING = b"queue;dur=%.3f, compute;dur=%.3f, batch;desc=%d"
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def _headers(answer: TaskAnswer) -> Headers:
     return [
         (b"content-type", b"application/json"),
         (b"trtserve-model-version", b"%d" % answer.version.version),
-        (b"server-timing", _TIMING % (queue_s * 1000, compute_s * 1000)),
+        (b"server-timing", _TIMING % (queue_s * 1000, compute_s * 1000, result.batch_rows)),
         *([(b"trtserve-fallback", b"out-of-range")] if result.is_out_of_range else []),
     ]
 
