@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from onnxscript import opset18 as op
+from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu
 
 from converters.errors import TaskError
 from converters.tasks.companions import TENSORS_ALONE
@@ -68,9 +70,18 @@ def export_pretrained(folder: Path, task: TaskSpec | None, graph: Path) -> None:
             output_names=outputs,
             dynamic_shapes=(tuple(dict(axes) for _ in example),),
             opset_version=_OPSET,
+            custom_translation_table={torch.ops.aten.gelu.default: _gelu},
             verbose=False,
         )
         _compare(wrapped, graph, checks)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """Multiplies in an order that ONNX Runtime fuses. The exporter's own order takes BERT up to a tenth longer."""
+    if approximate != "none":
+        return aten_gelu(x, approximate)
+    half, one, root_of_two = (op.CastLike(op.Constant(value_float=value), x) for value in (0.5, 1.0, 2**0.5))
+    return op.Mul(op.Mul(x, half), op.Add(op.Erf(op.Div(x, root_of_two)), one))
 
 
 def _load(folder: Path, task: TaskSpec | None) -> tuple[Any, bool]:
