@@ -75,7 +75,7 @@ def out_of_build_memory(what: str) -> BuildMemoryError:
 @contextmanager
 def capped_allocations() -> Iterator[None]:
     """Makes an allocation fail in the block if it would get this process killed. Not for work on the GPU."""
-    if _parent is None or sys.platform != "linux":
+    if _parent is None:
         yield
         return
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
@@ -135,7 +135,7 @@ def _die_with(parent: Connection) -> None:
     """Makes this process end with its parent. On Linux that works even while native code holds the GIL.
 
     The signal comes when the parent's *thread* ends, and `run_isolated` keeps that thread until this process
-    is gone. The thread below covers other systems, and a parent that died before the request.
+    is gone. The thread below covers a parent that died before the request, and `trtserve push` on macOS.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

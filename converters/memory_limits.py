@@ -1,7 +1,8 @@
 """The memory limit of a build process, and how a process's memory is read.
 
 The limit is on resident memory that no file backs. A limit on address space would not do, since CUDA reserves
-terabytes that it never uses. Both figures come from Linux's /proc, and are 0 on other systems.
+terabytes that it never uses. Both figures come from Linux's /proc. They are 0 on macOS, where `trtserve push`
+starts a process to read a downloaded graph.
 """
 
 import mmap
