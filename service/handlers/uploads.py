@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
+from converters.model_files import has_companions
 from service.store.intake import new_record
 from service.store.layout import SAMPLES_FILE
 from service.store.records import Inheritance, VersionRecord
@@ -23,7 +24,7 @@ def add_upload(
     inherited = None
     if release.like_serving and (stored := repository.read(name)).chosen is not None:
         serving = stored.ready_version(stored.chosen.version)
-        defaults = VersionOptions.parse({}).model_dump(mode="json")
+        defaults = VersionOptions().for_files(has_companions=has_companions(files)).model_dump(mode="json")
         taken = [
             key for key, value in serving.options.items() if key not in given and value != defaults.get(key)
         ]

@@ -78,6 +78,7 @@ class LoadedVersion:
             unpadded_reason=engine.padding_reason if engine and not engine.padding else None,
             labels={name: short_digest(list(names)) for name, names in self.served.labels.items()},
             task=task,
+            hub_id=self.record.options.get("hub_id"),
             embedder=contents.digest if contents and task and task.kind == "embed" else None,
         )
 

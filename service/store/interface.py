@@ -27,6 +27,7 @@ class Interface(Struct, frozen=True, kw_only=True, omit_defaults=True):
     task: TaskReport | None = None
     embedder: str | None = None
     """A digest of the model's files, where it embeds."""
+    hub_id: str | None = None
 
 
 class Change(NamedTuple):
@@ -53,6 +54,8 @@ def _task_changes(old: Interface, new: Interface) -> Iterator[Change]:
     for name in TaskReport.__struct_fields__:
         if (before := getattr(was, name)) != (after := getattr(now, name)):
             yield Change(f"The task's {name!r} changes from {before!r} to {after!r}.")
+    if old.hub_id and old.hub_id != new.hub_id:
+        yield Change(f"The hub id {old.hub_id!r} may no longer name the model; set `hub_id` to keep it.")
     if old.embedder != new.embedder:
         yield Change("The model's files differ, so its embeddings may not be comparable with stored ones.")
 

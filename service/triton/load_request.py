@@ -142,6 +142,10 @@ def store_config(repository: Repository, earlier: VersionRecord, config: Config)
         raise RequestError("this model is an ensemble; give `ensemble_scheduling`, or send a model's files")
     if earlier.contents is not None and earlier.contents.is_engine:
         raise RequestError("this model is a prebuilt engine; to give it a config, use --model-repository")
+    if earlier.contents is not None and earlier.contents.companions:
+        raise RequestError(
+            "this model came with Hugging Face files, and takes no config; upload it again with other options"
+        )
     inherited = (
         {} if earlier.config else {k: v for k, v in earlier.options.items() if k not in _SET_BY_A_CONFIG}
     )

@@ -3,11 +3,14 @@
 import base64
 import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from service.http.routes.tasks import TASK_PATHS
 from tests import models
 from tests.server import TOKEN, Server, cli
 from tests.service.stored import CPU
@@ -209,6 +212,18 @@ def test_a_refusal_names_its_cause(server, path, body, status, cause):
     error = response.json()["error"]
     assert response.status_code == status
     assert cause in (error["message"] if path == "/v1/embeddings" else error)
+
+
+def test_a_triton_config_is_refused_for_a_model_with_a_task(server):
+    load = {"parameters": {"config": '{"max_batch_size": 4}'}}
+    response = server.http.post("/v2/repository/models/mood/load", json=load, headers=server.admin.headers)
+    assert (response.status_code, "takes no config" in response.text) == (400, True)
+
+
+def test_the_proxy_retries_every_route():
+    site = (Path(__file__).parents[2] / "deploy/nginx.conf").read_text()
+    retried = re.search(r"location ~ (\S+)", site)[1]
+    assert [path for path in TASK_PATHS if not re.search(retried, path)] == []
 
 
 def test_a_request_counts_once_with_all_its_rows(server):
