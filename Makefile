@@ -8,11 +8,13 @@ INFINITY ?= $(HOME)/.cache/trtserve-bench/infinity
 CLIENTS ?= $(HOME)/.cache/trtserve-bench/clients
 EXPORTERS ?= $(HOME)/.cache/trtserve-bench/exporters
 FIREFOX_DRIVER ?= $(HOME)/.cache/trtserve-bench/firefox-driver
+REFERENCES ?= $(HOME)/.cache/trtserve-bench/references
+TASK_DATA ?= $(HOME)/.cache/trtserve-bench/task-data
 PYTEST := -m pytest -q -n 3 --dist loadfile
 # A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
 HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test test-cpu test-simulated lint bench firefox-check triton-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
+.PHONY: run test test-cpu test-simulated lint bench firefox-check triton-check task-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
 
 run: $(VENV)/.installed $(addprefix $(VENV)/.extra-,$(EXTRAS)) $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
@@ -20,7 +22,7 @@ run: $(VENV)/.installed $(addprefix $(VENV)/.extra-,$(EXTRAS)) $(EXAMPLE)
 test: test-cpu test-simulated
 
 test-cpu: $(VENV)/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) -m "not gpu and not simulated and not deploy and not published"
+	CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) -m "not gpu and not simulated and not deploy and not published and not references"
 
 test-simulated: $(VENV)/.dev
 	GPU_SIM_TENSORRT=1 $(BIN)/python -m tests.gpu_sim python $(PYTEST) -m "gpu or simulated"
@@ -43,6 +45,10 @@ firefox-check: $(VENV)/.dev
 # perf_analyzer needs Debian's libb64-0d.
 triton-check: $(VENV)/.dev $(PEERS)/.installed $(CLIENTS)/.installed
 	TRITON_PEERS=$(PEERS) TRITON_CLIENTS=$(CLIENTS) $(BIN)/python -m pytest -q -rs -m triton tests/service tests/public
+
+# TASK_DATA keeps the built models. Delete it after changing how a model is read or exported.
+task-check: $(VENV)/.dev $(REFERENCES)/.installed
+	TASK_REFERENCES=$(REFERENCES) TASK_DATA=$(TASK_DATA) $(BIN)/python -m pytest -q -m references tests/references $(FLAGS)
 
 deploy-check: $(VENV)/.dev
 	.ci/deploy-check $(BIN)/python $(FLAGS)
@@ -78,6 +84,11 @@ $(INFINITY)/.installed: benchmarks/peers/infinity_requirements.txt
 $(CLIENTS)/.installed: tests/public/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/python -m pip install -q -r $<
+	touch $@
+
+$(REFERENCES)/.installed: tests/references/requirements.txt
+	$(PYTHON) -m venv $(REFERENCES)
+	$(REFERENCES)/bin/python -m pip install -q -r $<
 	touch $@
 
 $(EXPORTERS)/.installed: benchmarks/zoo/requirements.txt

@@ -1,0 +1,1 @@
+"""`make task-check`: compares text and image answers with those of sentence-transformers and transformers."""

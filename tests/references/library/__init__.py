@@ -1,0 +1,1 @@
+"""Runs in the environment of requirements.txt, which need not hold trtserve's own packages."""
