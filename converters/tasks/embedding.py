@@ -126,4 +126,9 @@ def _dense(draft: Draft, x: str, layer: Dense, width: int | None) -> tuple[str, 
         x = draft.add("Add", x, draft.constant(bias))
     if operator := _ONNX_ACTIVATIONS.get(layer.activation):
         x = draft.add(operator, x)
+    elif layer.activation == "GELU":  # The operator of that name needs opset 20.
+        gate = draft.add(
+            "Add", draft.add("Erf", draft.add("Mul", x, draft.constant(0.5**0.5))), draft.constant(1)
+        )
+        x = draft.add("Mul", draft.add("Mul", x, draft.constant(0.5)), gate)
     return x, len(weight)

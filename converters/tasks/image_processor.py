@@ -22,8 +22,9 @@ _CONVNEXT_CROPS_BELOW = 384
 
 @dataclass(frozen=True)
 class _Defaults:
-    size: int
+    size: _Size
     size_is_shortest_edge: bool
+    """What a size of one number means."""
     resample: int
     does_crop: bool
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -41,7 +42,7 @@ _CLASSES = {
     "DeiT": _Defaults(256, False, _BICUBIC, True),
     "MobileNetV1": _Defaults(256, True, _BILINEAR, True),
     "MobileNetV2": _Defaults(256, True, _BILINEAR, True),
-    "Siglip": _Defaults(224, False, _BICUBIC, False),
+    "Siglip": _Defaults([224, 224], True, _BICUBIC, False),
     "ViT": _Defaults(224, False, _BILINEAR, False),
 }
 _MODEL_TYPES = {
@@ -82,8 +83,8 @@ def read_image_spec(files: Companions, model: ModelConfig) -> ImageSpec:
     resize = _size(config.size or defaults.size, is_shortest_edge=defaults.size_is_shortest_edge)
     crop = None if isinstance(resize, int) else resize
     if name == "ConvNext":
-        if not isinstance(resize, int):
-            raise _not_implemented("gives ConvNext's processor no shortest_edge")
+        if not isinstance(resize, int) or config.do_center_crop:
+            raise _not_implemented("gives ConvNext's processor a second crop, or no shortest_edge")
         crop = (resize, resize)
         resize = int(resize / config.crop_pct) if resize < _CONVNEXT_CROPS_BELOW else crop
     elif defaults.does_crop if config.do_center_crop is None else config.do_center_crop:

@@ -20,7 +20,7 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 """The older spelling of `pooling_mode`, in the order in which several modes are joined."""
-_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "Sigmoid")
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")
 _EMBEDDING = "sentence_embedding"
 _PLAIN_FORWARD = [
     {"text": {"method": "forward", "method_output_name": name}} for name in ("last_hidden_state", "logits")

@@ -12,6 +12,7 @@ import torch
 import transformers
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu
+from transformers.masking_utils import eager_mask
 
 from converters.errors import TaskError
 from converters.tasks.companions import TENSORS_ALONE
@@ -48,6 +49,7 @@ def export_pretrained(folder: Path, task: TaskSpec | None, graph: Path) -> None:
     """With no task, exports the class that config.json names, with every tensor that it returns."""
     warnings.simplefilter("ignore")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    transformers.AttentionMaskInterface.register("eager", _mask_if_needed)
     takes_images = (folder / PROCESSOR_FILE).exists()
     with _failing_as("transformers cannot load the model"):
         model, has_pooler = _load(folder, task)
@@ -84,6 +86,12 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
     return op.Mul(op.Mul(x, half), op.Add(op.Erf(op.Div(x, root_of_two)), one))
 
 
+def _mask_if_needed(**arguments: Any) -> Any:
+    """Leaves out a mask that hides nothing, as transformers does except in an export. ViT would add it in each layer."""
+    hides_nothing = arguments.get("attention_mask") is None and arguments.get("local_size") is None
+    return None if hides_nothing and arguments.get("allow_is_bidirectional_skip") else eager_mask(**arguments)
+
+
 def _load(folder: Path, task: TaskSpec | None) -> tuple[Any, bool]:
     """Returns the model, and whether it has weights for a pooler."""
     config = transformers.AutoConfig.from_pretrained(folder, **_NO_CODE)
@@ -96,9 +104,9 @@ def _load(folder: Path, task: TaskSpec | None) -> tuple[Any, bool]:
     if task is None or task.kind != "embed":
         loader: Any = getattr(transformers, architecture, None)
     else:
-        loader = (
-            transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
-        )
+        # A T5 that was saved without its decoder no longer says that it is an encoder-decoder.
+        takes_encoder = config.is_encoder_decoder or architecture.endswith("EncoderModel")
+        loader = transformers.AutoModelForTextEncoding if takes_encoder else transformers.AutoModel
     if not hasattr(loader, "from_pretrained"):
         raise TaskError(f"config.json names no class of transformers in `architectures`: {architecture!r}")
     model, found = loader.from_pretrained(

@@ -1,8 +1,9 @@
 """Reads a tokenizer and its longest input from a model's files, as transformers would, without transformers."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from converters.errors import TaskError
@@ -17,10 +18,13 @@ _CLASS_BY_MODEL_TYPE = {
     **dict.fromkeys(
         ("bert", "convbert", "distilbert", "electra", "ernie", "mobilebert", "nomic_bert"), "Bert"
     ),
+    "gpt2": "GPT2",
     "mpnet": "MPNet",
     "roberta": "Roberta",
+    "t5": "T5",
     "xlm-roberta": "XLMRoberta",
 }
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _COUNT_FROM_PADDING_ID = frozenset(
     {"camembert", "data2vec-text", "longformer", "mpnet", "roberta", "roberta-prelayernorm", "xlm-roberta"}
 )
@@ -80,6 +84,7 @@ def read_tokenizer(files: Companions, model: ModelConfig) -> Tokenizer:
     config = tokenizer_config(files)
     named = (config.tokenizer_class or model.tokenizer_class).removesuffix("Fast").removesuffix("Tokenizer")
     family = "Bert" if named in _BERT_CLASSES else named or _CLASS_BY_MODEL_TYPE.get(model.model_type, "")
+    special = (_BERT_TOKENS if family == "Bert" else {}) | _special_tokens(files)
     if "tokenizer.json" in files:
         try:
             tokenizer = Tokenizer.from_str(files.text("tokenizer.json"))
@@ -89,15 +94,24 @@ def read_tokenizer(files: Companions, model: ModelConfig) -> Tokenizer:
             raise TaskError(f"'tokenizer.json' cannot be read ({error}); download it again") from None
         if _CONFIG_FILE not in files:
             return tokenizer
+        if family == "Bert":
+            _check_has_berts_tokens(tokenizer, special, "tokenizer.json")
     elif "vocab.txt" in files and family == "Bert":
         files.path(_CONFIG_FILE)  # Only that file says whether the model is cased.
-        tokenizer = _bert_tokenizer(files)
+        tokenizer = _word_pieces(files, special["unk_token"])
+        _check_has_berts_tokens(tokenizer, special, "vocab.txt")
     else:
         raise TaskError(
             "the model has no tokenizer.json, and no vocab.txt of BERT's kind; give the tokenizer.json that "
             "AutoTokenizer's save_pretrained writes"
         )
     _apply_config(tokenizer, family, config)
+    _add_tokens(tokenizer, files, config, special.values())
+    if family == "Bert":
+        sep, cls = (
+            (token, tokenizer.token_to_id(token)) for token in (special["sep_token"], special["cls_token"])
+        )
+        tokenizer.post_processor = processors.BertProcessing(sep, cls)
     return tokenizer
 
 
@@ -116,39 +130,57 @@ def _apply_config(tokenizer: Tokenizer, family: str, config: TokenizerConfig) ->
             strip_accents=config.strip_accents,
             lowercase=config.do_lower_case,
         )
-    elif family == "Roberta":
+    elif family in ("GPT2", "Roberta"):
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.add_prefix_space))
-    elif family == "XLMRoberta":
-        scheme = "never" if config.add_prefix_space is False else "always"
+    elif family in ("T5", "XLMRoberta"):
+        scheme = "never" if family == "XLMRoberta" and config.add_prefix_space is False else "always"
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         )
+
+
+def _special_tokens(files: Companions) -> dict[str, str]:
+    """Returns the special tokens that the configs name, by their roles. Those with no role are numbered."""
+    given = files.read_or_defaults(_CONFIG_FILE, dict[str, Any])
+    if "added_tokens_decoder" not in given:
+        given |= files.read_or_defaults("special_tokens_map.json", dict[str, Any])
+    extra = given.get("extra_special_tokens") or given.get("additional_special_tokens")
+    named = {key: token for key, token in given.items() if key.endswith("_token")}
+    if isinstance(extra, dict):
+        named |= extra
+    elif isinstance(extra, list):
+        named |= {str(index): token for index, token in enumerate(extra)}
+    texts = {
+        role: token.get("content") if isinstance(token, dict) else token for role, token in named.items()
+    }
+    return {role: text for role, text in texts.items() if isinstance(text, str)}
+
+
+def _add_tokens(
+    tokenizer: Tokenizer, files: Companions, config: TokenizerConfig, special: Collection[str]
+) -> None:
+    """Adds the tokens that are kept whole wherever they stand in a text, in the order of their ids."""
     for _, token in sorted(config.added_tokens_decoder.items()):
-        tokenizer.add_tokens(
-            [AddedToken(**{name: getattr(token, name) for name in _Token.__struct_fields__})]
-        )
+        tokenizer.add_tokens([AddedToken(**structs.asdict(token))])
+    added = {} if config.added_tokens_decoder else files.read_or_defaults("added_tokens.json", dict[str, int])
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for text in (*sorted(added, key=added.__getitem__), *special):
+        if text not in known:
+            tokenizer.add_tokens([AddedToken(text, special=text in special, normalized=text not in special)])
 
 
-def _bert_tokenizer(files: Companions) -> Tokenizer:
+def _word_pieces(files: Companions, unknown_token: str) -> Tokenizer:
     lines = files.text("vocab.txt").removesuffix("\n").split("\n")
     vocabulary = {token: index for index, token in enumerate(lines)}
-    given: dict[str, Any] = {}
-    for name in (_CONFIG_FILE, "special_tokens_map.json"):
-        given |= files.read_or_defaults(name, dict[str, Any])
-    special = {}
-    for role in ("unk", "sep", "pad", "cls", "mask"):
-        token = given.get(f"{role}_token", f"[{role.upper()}]")
-        special[role] = str(token.get("content") if isinstance(token, dict) else token)
-        if special[role] not in vocabulary:
-            raise TaskError(f"vocab.txt lacks the token {special[role]!r}; give the model's tokenizer.json")
-    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=special["unk"]))
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown_token))
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    sep, cls = special["sep"], special["cls"]
-    tokenizer.post_processor = processors.BertProcessing((sep, vocabulary[sep]), (cls, vocabulary[cls]))
-    tokenizer.add_special_tokens(list(special.values()))
-    if "added_tokens_decoder" not in given:
-        added = files.read_or_defaults("added_tokens.json", dict[str, int])
-        tokenizer.add_tokens(
-            [token for token in sorted(added, key=added.__getitem__) if token not in vocabulary]
-        )
     return tokenizer
+
+
+def _check_has_berts_tokens(tokenizer: Tokenizer, special: Mapping[str, str], file: str) -> None:
+    for role in ("unk_token", "sep_token", "cls_token"):
+        if tokenizer.token_to_id(special[role]) is None:
+            raise TaskError(
+                f"{file} lacks the token {special[role]!r}, which {_CONFIG_FILE} calls for; give the files that "
+                "AutoTokenizer's save_pretrained writes"
+            )

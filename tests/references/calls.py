@@ -12,7 +12,10 @@ def post(server, path, **request):
 
 
 def embeddings(server, entries, **options):
-    return [each["embedding"] for each in post(server, "/v1/embeddings", json={"input": entries, **options})["data"]]
+    return [
+        each["embedding"]
+        for each in post(server, "/v1/embeddings", json={"input": entries, **options})["data"]
+    ]
 
 
 def data_urls(files):

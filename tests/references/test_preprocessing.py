@@ -1,12 +1,14 @@
 """Our reading of tokenizers and image processors, against that of transformers. No model is built."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
+from converters.errors import TaskError
 from converters.model_files import companions_among
 from converters.tasks import image_processor
 from converters.tasks.companions import Companions, ModelConfig
@@ -54,17 +56,21 @@ def check_tokenizer(library, tmp_path):
             (folder / name).write_bytes((source / name).read_bytes())
         if settings:
             config = folder / "tokenizer_config.json"
-            config.write_text(json.dumps((json.loads(config.read_text()) if config.exists() else {}) | settings))
+            config.write_text(
+                json.dumps((json.loads(config.read_text()) if config.exists() else {}) | settings)
+            )
         files = _files(folder)
         tokenizer = read_tokenizer(files, files.read("config.json", ModelConfig))
         tokenizer.save(str(saved := tmp_path / "tokenizer.json"), pretty=False)
         encoder = TextEncoder(saved, TextSpec(MAX_TOKENS, truncation_side(files, tokenizer)))
         entries, wrong = [*TEXTS, *PAIRS], []
-        for entry, expected in zip(entries, library("answers.tokens", str(folder), entries, MAX_TOKENS), strict=True):
+        for entry, expected in zip(
+            entries, library("answers.tokens", str(folder), entries, MAX_TOKENS), strict=True
+        ):
             *query, ids = encoder.split([entry] if isinstance(entry, str) else entry)
             if expected[0] and (row := tuple(encoder.row(ids, TextOptions(), "text", *query))) != expected:
                 wrong.append(f"{str(entry)[:80]!r}\n  gives {row}\n  not   {expected}")
-        assert not wrong, "\n".join(wrong)
+        assert len(wrong) == 0, wrong[0]
 
     return check
 
@@ -84,7 +90,7 @@ def test_a_tokenizer_from_its_vocabulary_alone(model, check_tokenizer):
     [
         (CASED, {"do_lower_case": True, "strip_accents": False, "tokenize_chinese_chars": False}),
         (CASED, {"truncation_side": "left"}),
-        (CASED, {"additional_special_tokens": ["typed"], "extra_special_tokens": ["lazy"]}),
+        (CASED, {"extra_special_tokens": {"image_token": "azy"}}),
         (CASED, {"additional_special_tokens": ["yped"]}),
         (CASED, {"cls_token": "[unused1]", "sep_token": "[unused2]"}),
         ("FacebookAI/roberta-base", {"add_prefix_space": True}),
@@ -104,8 +110,12 @@ def check_processor(library, pictures, tmp_path):
         spec = image_processor.read_image_spec(_files(tmp_path), ModelConfig(model_type))
         files = [pictures[name][0] for name in ("portrait JPEG", "landscape JPEG", "small PNG")]
         scale, offset = (np.reshape(values, (3, 1, 1)) for values in (spec.scale, spec.offset))
-        found = np.concatenate([image_tensors(file, "image", spec)[PIXELS] for file in files]) * scale + offset
-        np.testing.assert_allclose(found, library("answers.pixels", str(tmp_path), files), rtol=1e-6, atol=1e-5)
+        found = (
+            np.concatenate([image_tensors(file, "image", spec)[PIXELS] for file in files]) * scale + offset
+        )
+        np.testing.assert_allclose(
+            found, library("answers.pixels", str(tmp_path), files), rtol=1e-6, atol=1e-5
+        )
 
     return check
 
@@ -123,9 +133,14 @@ def check_processor(library, pictures, tmp_path):
 )
 @pytest.mark.parametrize("name", image_processor._CLASSES)
 def test_each_class_of_image_processor(name, settings, check_processor):
-    check_processor({"image_processor_type": f"{name}ImageProcessor", **settings})
+    crops = settings.get("do_center_crop")
+    is_refused = (name == "ConvNext" and crops) or (name == "Siglip" and "size" in settings and not crops)
+    with pytest.raises(TaskError, match="not implemented") if is_refused else nullcontext():
+        check_processor({"image_processor_type": f"{name}ImageProcessor", **settings})
 
 
-@pytest.mark.parametrize("model_type", [each for types in image_processor._MODEL_TYPES.values() for each in types])
+@pytest.mark.parametrize(
+    "model_type", [each for types in image_processor._MODEL_TYPES.values() for each in types]
+)
 def test_an_image_processor_that_names_no_class(model_type, check_processor):
     check_processor({}, model_type)

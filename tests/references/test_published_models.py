@@ -66,7 +66,9 @@ def test_text_embeddings(model, server, library, compare, check_tensor_route):
 @pytest.mark.parametrize("model", [RERANKER])
 def test_reranking(model, server, library, compare, check_tensor_route):
     def scores(query, documents, **options):
-        results = post(server, "/v1/rerank", json={"query": query, "documents": documents, **options})["results"]
+        results = post(server, "/v1/rerank", json={"query": query, "documents": documents, **options})[
+            "results"
+        ]
         return [each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])]
 
     for query, documents in {
@@ -83,7 +85,9 @@ def test_reranking(model, server, library, compare, check_tensor_route):
 
 @pytest.mark.parametrize("model", ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"])
 def test_text_classes(model, server, library, compare, check_tensor_route):
-    labels, scores = by_label(each["labels"] for each in post(server, "/v1/classify", json={"input": TEXTS})["data"])
+    labels, scores = by_label(
+        each["labels"] for each in post(server, "/v1/classify", json={"input": TEXTS})["data"]
+    )
     expected_labels, expected = by_label(library("answers.classify_texts", model, TEXTS))
     assert labels == expected_labels
     compare(model, "score", scores, expected, LIMIT)
@@ -114,7 +118,9 @@ def test_the_clients_of_openai_and_langchain(model, server, library, compare):
     expected, url, name = library("answers.embed", model, TEXTS), server.url, _name(model)
     assert library("clients.openai_models", url) == [name]
     for options in ({}, {"encoding_format": "float"}):
-        compare(model, "OpenAI", library("clients.openai_embed", url, name, TEXTS, **options), expected, LIMIT)
+        compare(
+            model, "OpenAI", library("clients.openai_embed", url, name, TEXTS, **options), expected, LIMIT
+        )
     found = library("clients.openai_embed", url, model, TEXTS[0], dimensions=64)
     compare(model, "OpenAI", found, _unit(expected[:1, :64]), LIMIT)
     documents, query = library("clients.langchain_embed", url, name, TEXTS)

@@ -20,7 +20,9 @@ LIMIT = 1e-4
 def save(library, tmp_path):
     def save(like, *arguments, **options):
         library("saving.network", str(tmp_path / "base"), like)
-        library("saving.sentence_model", str(tmp_path / "model"), str(tmp_path / "base"), *arguments, **options)
+        library(
+            "saving.sentence_model", str(tmp_path / "model"), str(tmp_path / "base"), *arguments, **options
+        )
         return tmp_path / "model"
 
     return save
@@ -41,13 +43,21 @@ def check(serve, library, compare):
 
 def test_every_pooling_mode_with_prompts(save, check):
     folder = save(CASED, EVERY_MODE, transformer={"max_seq_length": 48, "do_lower_case": True}, **PROMPTS)
-    requests = [{}, {"prompt_name": "query"}, {"prompt_name": "document"}, {"prompt": ""}, {"prompt": "Mine: "}]
+    requests = [
+        {},
+        {"prompt_name": "query"},
+        {"prompt_name": "document"},
+        {"prompt": ""},
+        {"prompt": "Mine: "},
+    ]
     check("every-pooling-mode", folder, requests=requests)
 
 
 def test_dense_layers_in_bfloat16_and_a_shortened_embedding(save, check):
     layers = [(24, "Tanh", True), "normalize", (20, "GELU", True), (16, "Identity", False), "normalize"]
-    check("dense-bfloat16", save("FacebookAI/roberta-base", ["mean"], layers, dtype="bfloat16", truncate_dim=12))
+    check(
+        "dense-bfloat16", save("FacebookAI/roberta-base", ["mean"], layers, dtype="bfloat16", truncate_dim=12)
+    )
 
 
 def test_the_older_file_formats_in_float16(save, check):
@@ -66,7 +76,7 @@ def test_the_older_file_formats_in_float16(save, check):
     }.items():
         (folder / name).write_text(json.dumps(document))
     (folder / "3_Normalize/config.json").unlink()
-    check("older-float16", folder, requests=[{}, {"prompt_name": "query"}])
+    check("older-float16", folder)
 
 
 def test_sharded_weights_of_a_masked_language_model(library, tmp_path, check):

@@ -20,7 +20,9 @@ def openai_models(url):
 
 def langchain_embed(url, model, texts):
     """Returns the embeddings of the documents, and that of the first as a query."""
-    client = OpenAIEmbeddings(model=model, base_url=f"{url}/v1", api_key="none", check_embedding_ctx_length=False)
+    client = OpenAIEmbeddings(
+        model=model, base_url=f"{url}/v1", api_key="none", check_embedding_ctx_length=False
+    )
     return client.embed_documents(texts), client.embed_query(texts[0])
 
 

@@ -9,8 +9,20 @@ WIDTH = 32
 _SIZES = {
     "bert": {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2},
     "gpt2": {"n_embd": WIDTH, "n_head": 2, "n_layer": 2},
-    "roberta": {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2},
-    "t5": {"d_model": WIDTH, "d_ff": 64, "d_kv": 16, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 1},
+    "roberta": {
+        "hidden_size": WIDTH,
+        "intermediate_size": 64,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+    },
+    "t5": {
+        "d_model": WIDTH,
+        "d_ff": 64,
+        "d_kv": 16,
+        "num_heads": 2,
+        "num_layers": 2,
+        "num_decoder_layers": 1,
+    },
 }
 
 
