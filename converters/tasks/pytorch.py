@@ -87,7 +87,7 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def _mask_if_needed(**arguments: Any) -> Any:
-    """Leaves out a mask that hides nothing, as transformers does except in an export. ViT would add it in each layer."""
+    """Leaves out a mask that hides nothing, as transformers does except in an export. ViT adds one in each layer."""
     hides_nothing = arguments.get("attention_mask") is None and arguments.get("local_size") is None
     return None if hides_nothing and arguments.get("allow_is_bidirectional_skip") else eager_mask(**arguments)
 
