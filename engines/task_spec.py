@@ -33,6 +33,8 @@ class ImageSpec(Struct, frozen=True):
     scale: tuple[float, float, float]
     offset: tuple[float, float, float]
     """The model sees `pixel * scale + offset`, for red, green and blue."""
+    whitens_transparent_colour: bool = False
+    """Whether the one colour that a PNG may name as transparent becomes white. An alpha channel is always dropped."""
 
 
 class TaskSpec(Struct, frozen=True):

@@ -29,11 +29,11 @@ class _Defaults:
     does_crop: bool
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    converts_to_rgb: bool = False
 
 
-_CLIP = _Defaults(
-    224, True, _BICUBIC, True, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-)
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_CLIP = _Defaults(224, True, _BICUBIC, True, _CLIP_MEAN, _CLIP_STD, converts_to_rgb=True)
 _CLASSES = {
     "Beit": _Defaults(224, False, _BICUBIC, False),
     "Bit": _CLIP,
@@ -42,7 +42,7 @@ _CLASSES = {
     "DeiT": _Defaults(256, False, _BICUBIC, True),
     "MobileNetV1": _Defaults(256, True, _BILINEAR, True),
     "MobileNetV2": _Defaults(256, True, _BILINEAR, True),
-    "Siglip": _Defaults([224, 224], True, _BICUBIC, False),
+    "Siglip": _Defaults([224, 224], True, _BICUBIC, False, converts_to_rgb=True),
     "ViT": _Defaults(224, False, _BILINEAR, False),
 }
 _MODEL_TYPES = {
@@ -70,6 +70,7 @@ class _Config(Struct):
     do_normalize: bool = True
     image_mean: _PerChannel | None = None
     image_std: _PerChannel | None = None
+    do_convert_rgb: bool | None = None
     do_pad: bool = False
     auto_map: dict[str, Any] = {}
 
@@ -98,12 +99,14 @@ def read_image_spec(files: Companions, model: ModelConfig) -> ImageSpec:
     if 0 in std:
         raise TaskError(f"{PROCESSOR_FILE} has an image_std of 0; mend it")
     factor = config.rescale_factor if config.do_rescale else 1
+    converts = defaults.converts_to_rgb if config.do_convert_rgb is None else config.do_convert_rgb
     return ImageSpec(
         resize,
         crop,
         defaults.resample if config.resample is None else config.resample,
         scale=(factor / std[0], factor / std[1], factor / std[2]),
         offset=(-mean[0] / std[0], -mean[1] / std[1], -mean[2] / std[2]),
+        whitens_transparent_colour=converts,
     )
 
 

@@ -66,9 +66,15 @@ def pixels_of(image: Image.Image, spec: ImageSpec) -> Array:
     """Returns floats from 0 to 255, with the channels first."""
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255, to a white picture.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if isinstance(
+        image.info.get("transparency"), bytes
+    ):  # A palette's alpha, which Pillow drops with a warning.
+        del image.info["transparency"]
     if image.mode != "RGB":
-        image.info.pop("transparency", None)
         image = image.convert("RGB")
+    if spec.whitens_transparent_colour and image.info.get("transparency") is not None:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     image = image.resize(_resized(*image.size, spec), Image.Resampling(spec.resample))
     height, width = spec.crop
     left, top = (image.width - width) // 2, (image.height - height) // 2

@@ -104,15 +104,15 @@ def test_a_tokenizer_whose_config_differs_from_its_file(model, settings, check_t
 
 @pytest.fixture
 def check_processor(library, pictures, tmp_path):
-    def check(settings, model_type="vit"):
+    def check(
+        settings, model_type="vit", names=("portrait JPEG", "landscape JPEG", "small PNG", "palette PNG")
+    ):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         (tmp_path / image_processor.PROCESSOR_FILE).write_text(json.dumps(settings))
         spec = image_processor.read_image_spec(_files(tmp_path), ModelConfig(model_type))
-        files = [pictures[name][0] for name in ("portrait JPEG", "landscape JPEG", "small PNG")]
+        sent, files = zip(*(pictures[name] for name in names), strict=True)
         scale, offset = (np.reshape(values, (3, 1, 1)) for values in (spec.scale, spec.offset))
-        found = (
-            np.concatenate([image_tensors(file, "image", spec)[PIXELS] for file in files]) * scale + offset
-        )
+        found = np.concatenate([image_tensors(file, "image", spec)[PIXELS] for file in sent]) * scale + offset
         np.testing.assert_allclose(
             found, library("answers.pixels", str(tmp_path), files), rtol=1e-6, atol=1e-5
         )
@@ -144,3 +144,8 @@ def test_each_class_of_image_processor(name, settings, check_processor):
 )
 def test_an_image_processor_that_names_no_class(model_type, check_processor):
     check_processor({}, model_type)
+
+
+@pytest.mark.parametrize("converts", [False, True])
+def test_every_kind_of_picture(converts, check_processor, pictures):
+    check_processor({"image_processor_type": "ViTImageProcessor", "do_convert_rgb": converts}, names=pictures)

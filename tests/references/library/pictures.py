@@ -41,6 +41,9 @@ def pictures():
         "grey JPEG": _saved(grey, "JPEG"),
         "CMYK JPEG": _saved(flower.convert("CMYK"), "JPEG"),
         "palette PNG": _saved(flower.quantize(64), "PNG", transparency=3),
+        "palette PNG with alpha": _saved(faded.quantize(64), "PNG"),
+        "grey PNG with a transparent shade": _saved(grey, "PNG", transparency=240),
+        "PNG with a transparent colour": _saved(temple, "PNG", transparency=temple.getpixel((600, 20))),
         "turned JPEG": _saved(portrait.rotate(90, expand=True), "JPEG", exif=_turned(6)),
         "mirrored WebP": _saved(temple, "WEBP", exif=_turned(7)),
     }
