@@ -1,17 +1,22 @@
 """The real command line and a real server process."""
 
+import gc
+import io
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from unittest.mock import patch
 
 import httpx
 import numpy as np
 import psutil
 
 from engines.datatypes import BY_DTYPE
+from service.cli import main
 
 COMMAND = [sys.executable, "-m", "service.cli"]
 TOKEN = "test-token"
@@ -79,6 +84,22 @@ class Server:
     @property
     def log(self):
         return self._log.read_text()
+
+    def command(self, *arguments):
+        """Runs a client command such as `promote` against this server, without starting another interpreter."""
+        argv = ["trtserve", *map(str, arguments), "--url", self.url, "--admin-token", TOKEN]
+        with (
+            patch("sys.argv", argv),
+            redirect_stdout(io.StringIO()) as out,
+            redirect_stderr(io.StringIO()) as err,
+        ):
+            try:
+                status = main()
+            except SystemExit as refusal:
+                status = refusal.code
+            finally:
+                gc.unfreeze()
+        return subprocess.CompletedProcess(argv, status, out.getvalue(), err.getvalue())
 
     def upload(self, name, *paths, wait=True, **options):
         files = [("model", (path.name, path.read_bytes())) for path in paths]

@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         for version in found["versions"]:
             if version["error"]:
                 print(printable(f"Version {version['version']}: {version['error']}"))
-            if version.get("staged") or version["version"] >= (found["serving"] or 0):
+            is_canary = version["version"] == (found.get("canary") or {}).get("version")
+            if is_canary or version.get("staged") or version["version"] >= (found["serving"] or 0):
                 print_warnings(version)
 
 

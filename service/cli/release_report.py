@@ -17,8 +17,8 @@ def print_change(before: Document, after: Document, *, as_json: bool) -> None:
     if as_json:
         print_json(after)
         return
-    if before.get("canary") and not after.get("canary"):
-        print(f"The canary of version {before['canary']['version']} has ended.")
+    if (tried := before.get("canary")) and tried["version"] != (after.get("canary") or {}).get("version"):
+        print(f"The canary of version {tried['version']} has ended.")
     print_serving(after)
     watched = [after["canary"]["version"]] if after.get("canary") else []
     watched += [after["serving"]] if after["serving"] != before["serving"] else []
@@ -64,8 +64,9 @@ def _default_sentence(model: Document) -> str:
         fault = f"did not load: {error}" if error else "is still loading."
         return f"{meanwhile} on the server that answered, since the default, version {default}, {fault}"
     if serving is None:
-        staged = ", apart from staged ones" if any(each.get("staged") for each in model["versions"]) else ""
-        return f"No version of {name} serves: {model.get('error') or f'none is ready{staged}'}."
+        return f"No version of {name} serves: {_why_none_serves(model)}."
+    if model.get("error"):
+        return f"Version {serving} of {name} serves on the server that answered, until that stops: {model['error']}."
     if model["read_only"]:
         return f"Version {serving} of {name} serves, from --model-repository."
     if pinned is not None:
@@ -76,9 +77,20 @@ def _default_sentence(model: Document) -> str:
     return f"Version {serving} of {name} serves. It is not pinned: a later push replaces it, unless staged."
 
 
+def _why_none_serves(model: Document) -> str:
+    if model.get("error"):
+        return str(model["error"])
+    if model["pinned"] is not None:
+        return f"it is pinned to version {model['pinned']}, which is not ready; promote another, or unpin it"
+    if model["read_only"] and model["versions"]:
+        return f"its highest, version {model['versions'][-1]['version']}, is not ready"
+    is_staged = any(each.get("staged") and each["state"] == "ready" for each in model["versions"])
+    return "none is ready" + ", apart from staged ones" * is_staged
+
+
 def _other_sentences(model: Document) -> Iterator[str]:
     name, canary = model["name"], model.get("canary")
-    if canary:
+    if canary and not model["unloaded"]:
         yield (
             f"Version {canary['version']} is a canary, with {canary['percent']:g}% of the requests that name no "
             f"version. `trtserve promote {name} {canary['version']}` makes it the default, and "
@@ -93,7 +105,5 @@ def _other_sentences(model: Document) -> Iterator[str]:
             and version["state"] == "ready"
             and not (canary and canary["version"] == number)
         ):
-            yield (
-                f"Version {number} is staged: it answers only by its number, until "
-                f"`trtserve promote {name} {number}`."
-            )
+            reach = "answers only by its number" if number in version["answers_for"] else "takes no requests"
+            yield f"Version {number} is staged: it {reach}. `trtserve promote {name} {number}` makes it the default."

@@ -118,7 +118,7 @@ class Attempt:
             if not isinstance(outcome, Failed) or outcome.is_host_fault:
                 return outcome
             report = error.verification if isinstance(error, VerificationError) else None
-            message = _with_inheritance(outcome, record)
+            message = record.inherited.added_to(outcome.message) if record.inherited else outcome.message
             self.repository.amend_version(record, state="failed", error=message, verification=report)
             self.count(BUILDS_FAILED, 1)
             return Deferred.LOOK_AGAIN
@@ -197,13 +197,3 @@ class Attempt:
                 self.record.key
             )
         return False
-
-
-def _with_inheritance(failed: Failed, record: VersionRecord) -> str:
-    """Returns a failure's message, with the options that the uploader did not give and so may not suspect."""
-    if record.inherited is None or not record.inherited.options:
-        return failed.message
-    return (
-        f"{failed.message.removesuffix('.')}. like_serving took {', '.join(record.inherited.options)} from "
-        f"version {record.inherited.version}; give any that does not fit this model, or leave like_serving out"
-    )

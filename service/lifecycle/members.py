@@ -133,11 +133,12 @@ class Members:
 
     def _serving_callers(self, name: str) -> list[VersionRecord]:
         """An ensemble that was loaded only because a request named its number holds no member back."""
-        defaults = (
-            policy.default_version(self._models.status(each.name).stored) for each in self.ensembles_of(name)
-        )
+        models = [self._models.status(each.name).stored for each in self.ensembles_of(name)]
+        unnumbered = (*map(policy.default_version, models), *map(policy.canary_version, models))
         named = (each for each in self.ensembles_of(name) if each.version in self.numbers_named(each.name))
-        return [record for record in (*defaults, *named) if record is not None and record.kind == "ensemble"]
+        return [
+            record for record in (*unnumbered, *named) if record is not None and record.kind == "ensemble"
+        ]
 
     def _loaded(self, config: ModelConfig) -> dict[Member, Signature]:
         found = ((member, self._models.find(*member)) for member in members_of(config))

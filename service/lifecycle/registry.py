@@ -13,7 +13,7 @@ from service.lifecycle import policy
 from service.lifecycle.activity import Activity
 from service.lifecycle.loaded import LoadedVersion
 from service.lifecycle.split import Split
-from service.store.interface import Interface
+from service.store.interface import Interface, changes
 from service.store.labels import Labels
 from service.store.records import VersionKey, VersionRecord
 from service.store.snapshot import StoredModel
@@ -171,6 +171,9 @@ class ModelState:
             self.replaced = None
         elif self.serving is not None and self.serving.without_growth() != decision.serving.without_growth():
             self.replaced = self.serving.version, self.loaded[self.serving].interface
+            versions = self.stored.name, decision.serving.version, self.serving.version
+            for change in changes(self.replaced[1], self.loaded[decision.serving].interface):
+                logger.warning("%s version %d against version %d: %s", *versions, change.text)
         self.serving, self.canary = decision.serving, decision.canary
         if self.canary is None or self.stored.canary is None:
             self.split = None

@@ -36,7 +36,19 @@ def add_local_model(
 
     Returns None if that version was deleted while another served, which a mere restart must not undo.
     """
-    stored, model = repository.read(name), _LocalModel(paths, options, samples, timeout_s)
+    stored = repository.read(name)
+    record = _find_or_add(repository, stored, _LocalModel(paths, options, samples, timeout_s))
+    if record is not None and stored.pinned not in (None, record.version):
+        logger.warning(
+            "%s: %s is version %d, and does not serve, since the model is pinned to version %d; "
+            "`trtserve promote %s %d` makes it the default",
+            *(name, paths[0], record.version, stored.pinned, name, record.version),
+        )
+    return record
+
+
+def _find_or_add(repository: Repository, stored: StoredModel, model: "_LocalModel") -> VersionRecord | None:
+    name = stored.name
     stored.check_changeable()
     record = _find_stored(repository, stored, model)
     if record is not None and record.state != "failed":  # No lock is needed, so a read-only disk will do.

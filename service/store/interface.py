@@ -40,8 +40,10 @@ def changes(old: Interface, new: Interface) -> list[Change]:
     """Returns what callers of `old` would lose, or find altered, in `new`. A wider limit is no change."""
     if old == new:
         return []
-    kinds = (_task_changes, _input_changes, _output_changes, _serving_changes)
-    return [change for changes_of_kind in kinds for change in changes_of_kind(old, new)]
+    inputs = list(_input_changes(old, new))
+    if old.task and new.task:  # Requests of text or images name no tensor.
+        inputs = [Change(change.text) for change in inputs]
+    return [*_task_changes(old, new), *inputs, *_output_changes(old, new), *_serving_changes(old, new)]
 
 
 def _task_changes(old: Interface, new: Interface) -> Iterator[Change]:

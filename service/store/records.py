@@ -129,6 +129,15 @@ class Inheritance(Struct, frozen=True):
     options: list[str]
     """The names of those that are not at their defaults, and `samples` if that file was taken."""
 
+    def added_to(self, error: str) -> str:
+        """Returns an error's message, with the options that the uploader did not give and so may not suspect."""
+        if not self.options:
+            return error
+        return (
+            f"{error.removesuffix('.')}. like_serving took {', '.join(self.options)} from version "
+            f"{self.version}; give any that does not fit this model, or leave like_serving out"
+        )
+
 
 class VersionRecord(Struct, frozen=True, kw_only=True):
     name: str

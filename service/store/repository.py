@@ -122,24 +122,36 @@ class Repository:
         """Makes a version the default, or with None the newest that is ready and not staged, and sets the canary.
 
         With `pin` off, the version is pinned only if a newer one would otherwise serve. The steps are in an
-        order in which every state between them has either the old default or the new one.
+        order in which every state between them has either the old default or the new one. The canary comes
+        last, so that a choice which fails gives it no requests.
         """
         with self._locked(name) as stored:
             stored.check_intact()
             default = stored.default_for(number, canary)
-            if number is not None and number in stored.staged:
-                directory = self.layout.version_directory(name, number)
-                (directory / STAGED_RECORD).rename(directory / VERSION_RECORD)
-                sync(directory)
-                stored = self.read(name)
+            with self._promoting(stored, number) as promoted:
+                newest = promoted.newest_ready()
+                is_newest = newest is not None and newest.version == number
+                self._change_model(promoted, pinned=None if is_newest and not pin else number)
             if canary is not None and default is not None:
                 record = CanaryRecord(canary.version, canary.percent, beside=default.version)
                 write_record(self.layout.model_directory(name) / CANARY_RECORD, record)
-            newest = stored.newest_ready()
-            is_newest = newest is not None and newest.version == number
-            self._change_model(stored, pinned=None if is_newest and not pin else number)
-            if canary is None:
+            else:
                 self._remove_canary(stored)
+
+    @contextmanager
+    def _promoting(self, stored: StoredModel, number: int | None) -> Iterator[StoredModel]:
+        """Gives the records with this version no longer staged. If the disk then fails, it is staged again."""
+        if number is None or number not in stored.staged:
+            yield stored
+            return
+        directory = self.layout.version_directory(stored.name, number)
+        (directory / STAGED_RECORD).rename(directory / VERSION_RECORD)
+        try:
+            sync(directory)
+            yield self.read(stored.name)
+        except OSError:
+            (directory / VERSION_RECORD).rename(directory / STAGED_RECORD)
+            raise
 
     def forget_ended_canary(self, name: str) -> None:
         """Removes the record of a canary that has ended, or it would resume if its default came back."""

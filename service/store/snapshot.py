@@ -69,7 +69,8 @@ class StoredModel:
         if canary is None or self.chosen is None or self.chosen.version != canary.beside:
             return None
         record = self.versions.get(canary.version)
-        return canary if record is not None and record.state == "ready" else None
+        is_other = record is not None and record is not self.chosen and record.state == "ready"
+        return canary if is_other else None
 
     @property
     def has_ended_canary(self) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
@@ -16,9 +17,9 @@ from tests.traffic import Traffic
 def test_a_staged_version_goes_through_canary_promotion_and_rollback_under_load(data_dir, times):
     with Server(data_dir, *CPU, "--workers", 2) as first, Server(data_dir, *CPU) as second:
 
-        def run(*arguments, status=0):
-            done = cli(*arguments, "--url", first.url, "--admin-token", TOKEN)
-            assert done.returncode == status, done.stderr
+        def run(*arguments):
+            done = first.command(*arguments)
+            assert done.returncode == 0, done.stderr
             return done.stdout + done.stderr
 
         def wait_for(version):
@@ -28,11 +29,11 @@ def test_a_staged_version_goes_through_canary_promotion_and_rollback_under_load(
                 until(lambda: traffic.versions[version] >= goal)  # noqa: B023
 
         first.deploy("m", times(2), max_batch_size=256)
-        with (
-            Traffic(first.address, "m", lambda version: version + 1, callers=2) as one,
-            Traffic(second.address, "m", lambda version: version + 1, callers=1) as other,
-        ):
+        with ExitStack() as load:
+            other = load.enter_context(Traffic(second.address, "m", lambda version: version + 1, callers=1))
             said = run("push", "m", times(3), "--no-serve")
+            one = load.enter_context(Traffic(first.address, "m", lambda version: version + 1, callers=2))
+            wait_for(1)
             assert "Version 1 of m serves" in said
             assert "Version 2 is staged" in said
             assert "version 2 against version 1: The batch size drops from 256 to 64." in said
@@ -50,15 +51,13 @@ def test_a_staged_version_goes_through_canary_promotion_and_rollback_under_load(
         for traffic in (one, other):
             assert (traffic.statuses.keys(), traffic.wrong) == ({200}, [])
 
-        gated = cli(
-            *("push", "m", times(2), "--like-serving", "--require-serving", "--json"),
-            *("--url", second.url, "--admin-token", TOKEN),
-        )
+        gated = second.command("push", "m", times(2), "--like-serving", "--require-serving", "--json")
         status = json.loads(gated.stdout)
         assert (gated.returncode, status["serving"], status["options"]["max_batch_size"]) == (1, 1, 256)
         assert "version 3 does not serve, since the model is pinned to version 1" in gated.stderr
         assert "Deleted version 3 of m.\nVersion 1 of m serves" in run("delete", "m", 3)
-        assert json.loads(run("unpin", "m", "--json"))["serving"] == 2
+        unpinned = cli("unpin", "m", "--json", "--url", first.url, "--admin-token", TOKEN)
+        assert (unpinned.returncode, json.loads(unpinned.stdout)["serving"]) == (0, 2)
 
 
 def test_the_first_release_never_serves_a_staged_version_and_follows_a_promotion(data_dir, tmp_path, times):

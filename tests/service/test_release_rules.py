@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 from msgspec import structs
 
+from converters.report import TaskReport
 from engines.signature import InputSpec, OutputSpec, Range
 from service.lifecycle import policy
 from service.lifecycle.split import Split
@@ -50,6 +51,7 @@ def model(letters, staged=(), canary=None, beside=1, **record):
         (model("rrr", staged=[2], canary=2), 3, None),
         (model("rr", canary=2, pinned=2), 2, None),
         (model("r-", canary=2), 1, None),
+        (model("r", canary=1), 1, None),
         (model("rr", staged=[2], canary=2, unloaded=True), None, None),
     ],
 )
@@ -123,3 +125,17 @@ def test_what_a_version_changes(new, said, breaks):
     assert len(found) == len(said), found
     assert all(part in change.text for part, change in zip(said, found, strict=True)), found
     assert any(change.breaks_every_request for change in found) == breaks
+
+
+@pytest.mark.parametrize(
+    ("new", "said", "breaks"),
+    [
+        ({"inputs": (ids(name="tokens"),)}, "Input 'ids' is gone", False),
+        ({"inputs": (ids(datatype="INT32"),)}, "INT64 to INT32", False),
+        ({"task": TaskReport(kind="classify", takes="image")}, "to classify image", True),
+    ],
+)
+def test_callers_of_a_task_name_no_tensor(new, said, breaks):
+    old = structs.replace(BASE, task=TaskReport(kind="classify", takes="text"))
+    found = changes(old, structs.replace(old, **new))
+    assert (said in found[0].text, any(change.breaks_every_request for change in found)) == (True, breaks)

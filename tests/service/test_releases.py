@@ -144,6 +144,11 @@ def test_a_canary_and_an_ensemble_must_fit_whichever_comes_second(server, tmp_pa
     assert load(server, "once", config).status_code == 200
     assert "would break the ensemble 'once'" in put(server, name, 1, canary=3).text
 
+    step["model_name"] = "m"  # Only the ensemble's canary now calls the member.
+    assert load(server, "once", config).status_code == 200
+    assert put(server, "once", 2, canary=1).status_code == 200
+    assert "would break the ensemble 'once'" in put(server, name, 3).text
+
 
 def in_pieces(server, name, x):
     """Sends a request whose body arrives after its head has been read."""
@@ -223,6 +228,7 @@ def test_warnings_outlast_the_swap_and_a_breaking_canary_is_refused(server, tmp_
         "Input 'pixels' is new, and required.",
         "The batch size drops from 256 to 64.",
     ]
+    assert "WARNING warned version 3 against version 1: Input 'x' is gone." in server.log
     refusal = put(server, name, 1, canary=3)
     assert (refusal.status_code, "'pixels'" in refusal.text) == (409, True)
     back = put(server, name, 1).json()["versions"][0]
@@ -245,3 +251,23 @@ def test_like_serving_takes_the_stored_options_and_says_so_when_they_do_not_fit(
         "like_serving took shape, queue_delay_ms, grow, max_request_rows, samples from version 2"
         in refusal.text
     )
+
+
+def test_the_commands_say_why_a_model_does_not_serve_as_asked(server):
+    def said(*arguments):
+        return server.command(*arguments).stdout
+
+    home = server.data_dir / "models" / (name := copy(server, "told"))
+    assert "a canary, with 0.1% of" in said("promote", f" {name} ", " V2", "--percent", "0.1 %")
+    assert server.admin.post(f"{server.url}/v2/repository/models/{name}/unload").status_code == 200
+    assert ("it is unloaded" in (text := said("models", name)), "is a canary" in text) == (True, False)
+    assert "Version 2 is staged: it takes no requests" in said("rollback", name, 1)
+    assert load(server, name).status_code == 200
+
+    pinned = (home / "model.json").read_bytes()
+    (home / "model.json").write_text("torn")
+    assert ("model.json is damaged" in (text := said("models", name)), "not pinned" in text) == (True, False)
+    (home / "model.json").write_bytes(pinned)
+    (home / "1/version.json").write_text("torn")
+    assert "it is pinned to version 1, which is not ready" in said("models", name)
+    assert f"Version 2 of {name} serves. It is not pinned" in said("promote", name, 2)
