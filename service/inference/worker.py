@@ -31,6 +31,8 @@ _GATHER_SHARE = 0.7
 """How much of a batch's expected run the next one gathers for. The rest is for packing and upload."""
 _MIN_GATHER_S = 0.0005
 _MAX_DURATIONS = 4096
+_CPU_OVERHEAD_FACTOR = 2
+"""On a CPU a batch costs more than its run: it wakes the event loop, on the same cores and with cold caches."""
 
 
 class CurrentRun:
@@ -107,6 +109,8 @@ class WorkerThread(threading.Thread):
         if not (self._program.may_pad and signature.batching and (signature.padding or uses_buckets)):
             return None
         overhead_bytes = measure_overhead_bytes(runner, signature, self.current.start_warm_up().interrupt)
+        if not self._program.uses_gpu:
+            overhead_bytes *= _CPU_OVERHEAD_FACTOR
         return Padder(signature, overhead_bytes, uses_buckets=uses_buckets)
 
 

@@ -11,12 +11,14 @@ from engines.datatypes import Tensors
 from engines.signature import Signature
 from engines.task_spec import ImageSpec
 from engines.tasks.pieces import joined
-from engines.tasks.text import TextEncoder, TextOptions, Tokens, check_text, check_texts, text_tensors
+from engines.tasks.text import TextEncoder, TextOptions, check_text, check_texts, text_tensors
 
 T = TypeVar("T")
 
 _MAX_THREADS = 8
 _CHARACTERS_IN_A_TURN = 32 << 10
+_MAX_INLINE_BYTES = 512
+"""A lone text this short is tokenized on the event loop, since the hop to a thread would cost as much."""
 _TOKENS_LIKE_AN_IMAGE = 256
 
 
@@ -54,11 +56,14 @@ class Preparer:
             check_text(query, "`query`")
             (query_ids,) = await _on(self._text_threads, encoder.split, [prompt + query])
             prompt = ""
-        rows: list[Tokens] = []
-        for turn in _turns(texts, len(prompt)):
-            rows += await _on(
-                self._text_threads, encoder.rows, texts, turn, field, options, prompt, query_ids
-            )
+        if len(texts) == 1 and len((prompt + texts[0]).encode()) <= _MAX_INLINE_BYTES:
+            rows = encoder.rows(texts, range(1), field, options, prompt, query_ids)
+        else:
+            rows = []
+            for turn in _turns(texts, len(prompt)):
+                rows += await _on(
+                    self._text_threads, encoder.rows, texts, turn, field, options, prompt, query_ids
+                )
 
         async def tensors(indexes: list[int]) -> Tensors:
             return text_tensors(rows, indexes, field, signature)
