@@ -68,4 +68,4 @@ def pytest_terminal_summary(terminalreporter):
     if _DIFFERENCES:
         terminalreporter.section("largest difference from the reference")
     for (model, what), difference in _DIFFERENCES.items():
-        terminalreporter.line(f"{model:50} {what:20} {difference:.1e}")
+        terminalreporter.line(f"{model:60} {what:20} {difference:.1e}")

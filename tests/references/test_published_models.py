@@ -12,8 +12,8 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LIMIT = 1e-5
 """For values up to about 1: scores and embeddings."""
-TENSOR_LIMIT = 2e-4
-"""For logits and hidden states, which reach 10 and more."""
+TENSOR_LIMIT = 1e-4
+"""For logits and hidden states, as a share of the largest value or of 1."""
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def check_tensor_route(server, model, library, compare):
         if kind == "embed":
             del expected["pooler_output"]  # sentence-transformers neither trains nor uses it.
         for name, values in expected.items():
-            compare(model, name, found[name], values, TENSOR_LIMIT)
+            compare(model, name, found[name], values, TENSOR_LIMIT * np.abs(values).max(initial=1))
         engine = engine_of(server, _name(model))
         assert engine["batching"], engine
         assert engine["padding"] or kind.startswith("image"), engine["padding_reason"]
@@ -78,7 +78,13 @@ def test_reranking(model, server, library, compare, check_tensor_route):
         "": TEXTS[:2],
     }.items():
         logits = library("answers.rerank", model, query, documents)
-        compare(model, "raw score", scores(query, documents, raw_scores=True), logits, TENSOR_LIMIT)
+        compare(
+            model,
+            "raw score",
+            scores(query, documents, raw_scores=True),
+            logits,
+            TENSOR_LIMIT * np.abs(logits).max(),
+        )
         compare(model, "score", scores(query, documents), 1 / (1 + np.exp(-logits)), LIMIT)
     check_tensor_route("rerank", [(TEXTS[0], TEXTS[1]), (TEXTS[2], TEXTS[1])])
 
