@@ -83,7 +83,8 @@ def test_the_first_release_never_serves_a_staged_version_and_follows_a_promotion
             until(lambda: new.status("m", 2)["state"] == "ready")
             assert put(new, "m", 1, canary=2, percent=50).status_code == 200
 
-        assert old.deploy("m", times(2))["version"] == 4  # This rewrites model.json.
+        pushed = old.command("push", "m", times(2))  # This rewrites model.json.
+        assert "version 4 does not serve, since the model is pinned to version 1" in pushed.stderr
         with Server(data_dir, *CPU) as new:
             assert Counter(factor(new, "m") for _ in range(20)) == {2: 10, 3: 10}
             assert (seen_by(old), factor(old, "m"), old.http.get("/v2/health/ready").status_code) == (
@@ -95,7 +96,8 @@ def test_the_first_release_never_serves_a_staged_version_and_follows_a_promotion
 
             assert put(old, "m", 4).status_code == 200  # Moving the pin ends the canary, and for good.
             until(lambda: not (home / "canary.json").exists())
-            assert put(old, "m", 1).status_code == 200
+            assert "Version 1 of m serves. It is pinned" in old.command("rollback", "m", 1).stdout
+            assert "serving, pinned" in old.command("models", "m").stdout
             assert new.admin.get("/models/m").json()["canary"] is None
 
             assert put(new, "m", 1, canary=4, percent=100).json()["canary"]["version"] == 4
