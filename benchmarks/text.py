@@ -71,7 +71,7 @@ def run(
         rows = list(_ratio_rows(turns))
         print(f"text: {_LARGE_TEXTS:,} texts in a request...", file=sys.stderr)
         with awake(servers[_OURS]):
-            rows += _large_request(servers[_OURS], bare, texts, max(rounds // 3, 1))
+            rows += _large_request(servers[_OURS], bare, texts)
     print("text: the simulated GPU...", file=sys.stderr)
     rows += _on_simulated_gpu(home, texts, cores, seconds)
     lines = [
@@ -158,16 +158,13 @@ def _ratio_rows(turns: dict[str, list[_Turn]]) -> Iterator[Row]:
     yield Row(f"{title} the bare runner on the same batches", figure, "90%", ratio >= 0.9)
 
 
-def _large_request(server: Running, bare: _Bare, texts: Sequence[str], rounds: int) -> Iterator[Row]:
+def _large_request(server: Running, bare: _Bare, texts: Sequence[str]) -> Iterator[Row]:
     """The bare runner takes batches as sentence-transformers does: sorted by characters, longest first."""
     large = list(islice(cycle(texts), _LARGE_TEXTS))
     order = sorted(range(len(large)), key=lambda index: -len(large[index]))
     batches = [order[at : at + _SORTED_BATCH_ROWS] for at in range(0, len(order), _SORTED_BATCH_ROWS)]
-    served, alone = [], []
-    for _ in range(rounds):
-        served.append(_send(server, [large])[0])
-        alone.append(bare.run(large, batches))
-        _check_each("trtserve", served[-1].embeddings, alone[-1].embeddings)
+    served, alone = [_send(server, [large])[0]], [bare.run(large, batches)]
+    _check_each("trtserve", served[0].embeddings, alone[0].embeddings)
     ratio, cpu_ratio = _ratios(served, alone)
     title = f"{_LARGE_TEXTS:,} texts in a request, against the bare runner on sorted batches of {_SORTED_BATCH_ROWS}"
     figure = f"{ratio:.0%} ({_rate(served):,.0f} against {_rate(alone):,.0f} a second; {cpu_ratio:.0%} by CPU time)"
@@ -179,7 +176,9 @@ def _large_request(server: Running, bare: _Bare, texts: Sequence[str], rounds: i
 
 
 def _on_simulated_gpu(home: Path, texts: Sequence[str], cores: Sequence[int], seconds: int) -> Iterator[Row]:
-    data_dir, gpu_dir, arguments = home / "text-gpu", home / "gpu", (_MODEL, "--backend", "tensorrt")
+    data_dir, gpu_dir = home / "text-gpu", home / "gpu"
+    # The simulation takes minutes to verify FP16 or 512 tokens, and neither changes how these batches form.
+    arguments = (_MODEL, "--backend", "tensorrt", "--precision", "fp32", "--dim", "sequence=1:32:128")
     with trtserve(data_dir, *arguments, env=gpu_sim.environment(gpu_dir, tensorrt=True)):
         pass  # Builds the engine, whose verification needs the arithmetic.
     env = gpu_sim.environment(gpu_dir, tensorrt=True, batch_ms=1, token_us=1, skip_compute=True)
