@@ -178,7 +178,8 @@ def _large_request(server: Running, bare: _Bare, texts: Sequence[str]) -> Iterat
 def _on_simulated_gpu(home: Path, texts: Sequence[str], cores: Sequence[int], seconds: int) -> Iterator[Row]:
     data_dir, gpu_dir = home / "text-gpu", home / "gpu"
     # The simulation takes minutes to verify FP16 or 512 tokens, and neither changes how these batches form.
-    arguments = (_MODEL, "--backend", "tensorrt", "--precision", "fp32", "--dim", "sequence=1:32:128")
+    short = ("--dim", "sequence=1:32:128", "--max-tokens", "128")
+    arguments = (_MODEL, "--backend", "tensorrt", "--precision", "fp32", *short)
     with trtserve(data_dir, *arguments, env=gpu_sim.environment(gpu_dir, tensorrt=True)):
         pass  # Builds the engine, whose verification needs the arithmetic.
     env = gpu_sim.environment(gpu_dir, tensorrt=True, batch_ms=1, token_us=1, skip_compute=True)

@@ -113,7 +113,7 @@ def _download(repository: _Repository, path: PurePosixPath | None, for_task: boo
     graph = path or PurePosixPath(choose_graph(names, f"{SCHEME}{repository.name}"))
     shards = shards_among(names) if str(graph) == SAFETENSORS_INDEX else []
     # The graph comes last, so that a cache which has it has the rest too.
-    first, *rest = (*map(PurePosixPath, (*companions_among(names), *shards)), graph)
+    first, *rest = (*map(PurePosixPath, (*companions_among(names).values(), *shards)), graph)
     folder = repository.fetch(first).parents[len(first.parts) - 1]
     at_that_commit = replace(repository, revision=folder.name)
     for each in rest:

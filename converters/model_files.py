@@ -10,14 +10,18 @@ SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.j
 
 _IN_ROOT = re.compile(
     r"(config|config_sentence_transformers|modules|sentence_[\w-]+_config|preprocessor_config|tokenizer"
-    r"|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    r"|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt",
+    re.IGNORECASE,
 )
-_IN_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
-_SENTENCEPIECE = re.compile(r"(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model")
+_IN_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)", re.IGNORECASE)
+_SENTENCEPIECE = re.compile(r"(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model", re.IGNORECASE)
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _PICKLE = re.compile(r".*\.(bin|pt|pth|ckpt|pkl)")
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
-_INEXACT = re.compile(r"quant|int[48]|bnb4|fp(8|16)|bf16|(?<![a-z0-9])(q[248]|o[1-4]|awq|gptq)(?![0-9])")
+_INEXACT = re.compile(
+    r"quant|optimi[sz]ed|int[48]|[48].?bit|bnb4|fp8|(fp|bf|float)16"
+    r"|(?<![a-z0-9])(q[248]|[iu]8|f16|half|qdq|o[1-4]|awq|gptq)(?![0-9])"
+)
 """What exporters put in the name of a graph that is quantized, or otherwise gives other answers."""
 
 
@@ -29,10 +33,15 @@ def root_of(names: Collection[str]) -> str:
     return "".join(f"{part}/" for part in top.parts)
 
 
-def companions_among(names: Collection[str]) -> list[str]:
-    """Returns the files that say how a model is used: its configs, its tokenizer and its modules."""
-    kinds = [_IN_ROOT, _IN_MODULE] + [_SENTENCEPIECE] * ("tokenizer.json" not in names)
-    return sorted(name for name in names if any(kind.fullmatch(name) for kind in kinds))
+def companions_among(names: Collection[str]) -> dict[str, str]:
+    """Returns the files that say how a model is used, by their usual names: its configs, tokenizer and modules."""
+    kinds = [_IN_ROOT, _IN_MODULE] + [_SENTENCEPIECE] * ("tokenizer.json" not in map(str.lower, names))
+    found: dict[str, str] = {}
+    for name in sorted(name for name in names if any(kind.fullmatch(name) for kind in kinds)):
+        folder, slash, file = name.rpartition("/")
+        if (other := found.setdefault(folder + slash + file.lower(), name)) != name:
+            raise ConversionError(f"{other!r} and {name!r} differ only in letter case; keep one")
+    return found
 
 
 def has_companions(names: Collection[str]) -> bool:

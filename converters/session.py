@@ -63,6 +63,8 @@ class Session:
     ) -> Array:
         """Returns each document's score for the query, in the documents' order: a sigmoid, or the logit."""
         task = self._task_for("rerank")
+        if not isinstance(query, str):
+            raise InputError("`query` must be one str")
         logits = self._answer(task, documents, "documents", TextOptions(truncate=truncate), query)
         return scores_of(logits[:, 0], "none" if raw_scores else task.spec.scoring)
 
@@ -71,6 +73,8 @@ class Session:
     ) -> list[list[Label]]:
         """Returns the best labels for each text or picture, each as {"label": ..., "score": ...}."""
         task = self._task_for("classify")
+        if top_n < 1:
+            raise InputError(f"`top_n` is {top_n}; ask for at least 1")
         logits = self._answer(task, inputs, "inputs", TextOptions(truncate=truncate))
         return top_labels(logits, task.spec.scoring, self._manifest.labels[task.spec.output], top_n)
 
@@ -155,7 +159,13 @@ class Session:
 def _image_rows(spec: ImageSpec, entries: Sequence[Entry], field: str) -> _Rows:
     from engines.tasks.images import check_images, image_tensors
 
-    files = [entry if isinstance(entry, bytes) else Path(entry).read_bytes() for entry in entries]
+    files = []
+    for index, entry in enumerate(entries):
+        if not isinstance(entry, str | os.PathLike | bytes):
+            raise InputError(
+                f"{field}[{index}] is a {type(entry).__name__}; give a path, or the bytes of a file"
+            )
+        files.append(entry if isinstance(entry, bytes) else Path(entry).read_bytes())
     check_images(files, field, spec)
 
     def tensors(indexes: list[int]) -> Tensors:

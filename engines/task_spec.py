@@ -21,6 +21,8 @@ class TextSpec(Struct, frozen=True):
     truncation_side: Side = "right"
     prompts: dict[str, str] = {}
     default_prompt: str = ""
+    has_token_types: bool = True
+    """If false, every token has the type 0."""
 
 
 class ImageSpec(Struct, frozen=True):

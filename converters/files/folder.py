@@ -1,11 +1,12 @@
 """Finds a model among the files of a folder or an upload, with the configs and the tokenizer that come with it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from converters.errors import ConversionError, OptionError
-from converters.files.read import read_local, read_upload
+from converters.files.read import check_is_file, read_local, read_upload
 from converters.model_files import (
     SAFETENSORS,
     SAFETENSORS_INDEX,
@@ -21,18 +22,18 @@ from converters.source import Source, content_digest, relative_path
 def read_given(paths: Sequence[Path], task: str | None) -> Source:
     """Reads what a user named: a folder, an ONNX file, or a legacy model's two files. `task` is the option."""
     if len(paths) == 1 and paths[0].is_dir():
-        files = _files_in(paths[0])
-        return _read_folder(files, choose_graph(files, repr(str(paths[0]))), task)
+        folder = Path(os.path.abspath(paths[0]))
+        graph = folder / choose_graph(_files_in(folder), repr(str(paths[0])))
+        home = (_home_of(graph) if graph.parent == folder else None) or folder
+        return _read_folder(_files_in(home), str(graph.relative_to(home)), task)
     if len(paths) > 1 or task in (None, "none") or not paths[0].is_file():
         return read_local(*paths)
-    graph = paths[0].absolute()
-    for folder in graph.parents[:2]:  # A repository keeps its graphs in `onnx/`.
-        if companions_among(files := _files_in(folder)):
-            return _read_folder(files, str(graph.relative_to(folder)), task)
-    raise OptionError(
-        f"task={task} needs the model's config.json, and its tokenizer or preprocessor_config.json; put them "
-        f"beside {graph.name}"
-    )
+    if (found := _home_of(graph := Path(os.path.abspath(paths[0])))) is None:
+        raise OptionError(
+            f"task={task} needs the model's config.json, and its tokenizer or preprocessor_config.json; put them "
+            f"beside {graph.name}"
+        )
+    return _read_folder(_files_in(found), str(graph.relative_to(found)), task)
 
 
 def read_uploaded(files: Mapping[str, Path], task: str | None) -> Source:
@@ -55,6 +56,18 @@ def read_uploaded(files: Mapping[str, Path], task: str | None) -> Source:
     return _with_companions(read_upload(others, may_have_unused=True), named, task)
 
 
+def _home_of(graph: Path) -> Path | None:
+    """Returns the folder whose files go with a graph: the repository's if it lies in `onnx/`, and else its own.
+
+    Exporters copy some of the repository's files into `onnx/`, but not those of sentence-transformers.
+    """
+    is_below_repository = graph.parent.name.lower() == "onnx"
+    for folder in graph.parents[1::-1] if is_below_repository else graph.parents[:1]:
+        if has_companions([path.name for path in folder.iterdir()]):
+            return folder
+    return None
+
+
 def _files_in(folder: Path) -> dict[str, Path]:
     """Returns the files in the folder and one level below it, by their relative names."""
     found = (path for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.absolute().glob(pattern))
@@ -68,16 +81,18 @@ def _read_folder(files: Mapping[str, Path], chosen: str, task: str | None) -> So
 
 
 def _read_safetensors(files: Mapping[str, Path], name: str) -> Source:
-    if "config.json" not in files:
+    if "config.json" not in companions_among(files):
         raise ConversionError(f"{name} holds only weights; give the model's config.json with it")
     shards = {shard: files[shard] for shard in shards_among(files)} if name == SAFETENSORS_INDEX else {}
     return Source(name, files[name], shards, "", framework="transformers")
 
 
 def _with_companions(source: Source, files: Mapping[str, Path], task: str | None) -> Source:
-    companions = {name: files[name] for name in companions_among(files)}
+    companions = {usual: files[name] for usual, name in companions_among(files).items()}
     if source.framework == "onnx" and (task == "none" or not companions):
         return source
+    for path in (source.graph, *source.weights.values(), *companions.values()):
+        check_is_file(path, path.name)
     return replace(
         source, companions=companions, digest=content_digest(source.graph, source.weights, companions)
     )

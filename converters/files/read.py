@@ -25,8 +25,7 @@ def load_model(source: Source) -> ModelProto:
 
 def load_graph(path: Path, name: str) -> ModelProto:
     """Reads and checks an ONNX file, without loading its external weights."""
-    if not path.is_file():
-        raise ConversionError(f"{name!r} {_not_a_file(path)}")
+    check_is_file(path, name)
     if found := lookalike(path):
         raise ConversionError(f"{name!r} is not an ONNX model: it is {found[0]}. To fix this, {found[1]}")
     if path.stat().st_size > _PROTOBUF_LIMIT_BYTES:
@@ -43,6 +42,11 @@ def load_graph(path: Path, name: str) -> ModelProto:
             raise alone(name, role)
         raise ConversionError(f"{name!r} is not an ONNX model, or is cut short; export or download it again")
     return model
+
+
+def check_is_file(path: Path, name: str) -> None:
+    if not path.is_file():
+        raise ConversionError(f"{name!r} {_not_a_file(path)}")
 
 
 def _not_a_file(path: Path) -> str:

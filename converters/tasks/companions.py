@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -63,12 +63,12 @@ class ModelConfig(msgspec.Struct, frozen=True):
     model_type: str = ""
     architectures: list[str] = []
     id2label: dict[int, str] = {}
-    num_labels: int | None = None
+    num_labels: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
     problem_type: str = ""
     max_position_embeddings: int | None = None
     n_positions: int | None = None
     pad_token_id: int = 1
-    hidden_size: int | None = None
+    vocab_size: int | None = None
     tokenizer_class: str = ""
     auto_map: dict[str, Any] = {}
     quantization_config: dict[str, Any] | None = None
@@ -80,5 +80,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     @property
     def labels(self) -> list[str]:
         """The names of the classes, in order."""
-        count = len(self.id2label) or self.num_labels or 2
-        return [self.id2label.get(index, f"LABEL_{index}") for index in range(count)]
+        if not self.id2label:
+            return [f"LABEL_{index}" for index in range(self.num_labels or 2)]
+        if self.id2label.keys() != set(range(len(self.id2label))):
+            raise TaskError("`id2label` in config.json must number its labels from 0, with no gap; mend it")
+        return [label for _, label in sorted(self.id2label.items())]

@@ -5,6 +5,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from converters.errors import TaskError
 from converters.graph.walk import all_nodes, declared_shape
+from converters.recipe import Recipe
 from converters.tasks.companions import TENSORS_ALONE
 from converters.tasks.draft import Draft
 from engines.task_spec import IS_UNSCALED, PIXELS, ImageSpec
@@ -14,7 +15,7 @@ _LENGTH_KEY = "max_length"
 """In the graph's metadata, where the guess of the length's range starts from."""
 
 
-def prepare_for_text(model: ModelProto, max_tokens: int) -> None:
+def prepare_for_text(model: ModelProto, max_tokens: int, recipe: Recipe) -> None:
     inputs = {value.name: declared_shape(value) for value in model.graph.input}
     if not {"input_ids", "attention_mask"} <= inputs.keys() <= set(TEXT_INPUTS):
         raise TaskError(
@@ -26,6 +27,12 @@ def prepare_for_text(model: ModelProto, max_tokens: int) -> None:
             raise TaskError(
                 f"input {name!r} has the shape {shape}, and text needs [batch, length] with any length; export the "
                 f"model with that dimension dynamic, or {TENSORS_ALONE}"
+            )
+        lengths = (*recipe.ranges("dim").get(shape[1] or "", ()), *recipe.ranges("shape").get(name, ())[1:2])
+        if narrow := [each for each in lengths if each.min > 1 or each.max < max_tokens]:
+            raise TaskError(
+                f"the length is given as {narrow[0]}, and a text has from 1 to {max_tokens} tokens; widen `dim` or "
+                "`shape` to that, or lower `max_tokens`"
             )
     stated = {entry.key: entry.value for entry in model.metadata_props}
     helper.set_model_props(model, stated | {_LENGTH_KEY: str(max_tokens)})

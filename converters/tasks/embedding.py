@@ -8,7 +8,7 @@ from converters.errors import TaskError
 from converters.graph.walk import all_graphs, declared_shape
 from converters.tasks.companions import TENSORS_ALONE
 from converters.tasks.draft import Draft
-from converters.tasks.modules import Dense
+from converters.tasks.modules import Dense, Truncate
 from converters.tasks.reading import Reading
 
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
@@ -34,14 +34,28 @@ def add_embedding(model: ModelProto, reading: Reading) -> None:
     channels = shape[1 if is_map else 2]
     width = channels * len(pooled) if isinstance(channels, int) else None
     for layer in reading.layers:
-        x, width = (
-            _dense(draft, x, layer, width) if isinstance(layer, Dense) else (_normalized(draft, x), width)
-        )
-    if (kept := reading.kept_dimensions) is not None:
-        x = draft.add("Slice", x, *(draft.constant([value], np.int64) for value in (0, kept, 1)))
-        width = width and min(width, kept)
+        if isinstance(layer, Dense):
+            x, width = _dense(draft, x, layer, width)
+        elif isinstance(layer, Truncate):
+            x = draft.add("Slice", x, *(draft.constant([at], np.int64) for at in (0, layer.dimensions, 1)))
+            width = width and min(width, layer.dimensions)
+        else:
+            x = _normalized(draft, x)
+    if not any(isinstance(layer, Truncate) for layer in reading.layers):
+        _check_against_own_embedding(model, width)
     graph.node.append(helper.make_node("Identity", [x], [name], "embedding/output"))
     graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [shape[0], width]))
+
+
+def _check_against_own_embedding(model: ModelProto, width: int | None) -> None:
+    """Raises if the graph has an embedding of its own whose width shows layers that the files do not."""
+    for value in model.graph.output:
+        own_width = (declared_shape(value) or [None])[-1] if value.name == "sentence_embedding" else None
+        if isinstance(own_width, int) and width not in (None, own_width):
+            raise TaskError(
+                f"the graph's own `sentence_embedding` has {own_width} values, and the files and options give "
+                f"{width}; give the model's modules.json and its folders, or {TENSORS_ALONE}"
+            )
 
 
 def _free_name(model: ModelProto, name: str) -> None:

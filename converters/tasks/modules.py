@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from converters.errors import TaskError
 from converters.tasks.companions import TENSORS_ALONE, Companions
@@ -60,7 +60,7 @@ class LibraryConfig(Struct, frozen=True):
     model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
-    truncate_dim: int | None = None
+    truncate_dim: Annotated[int, Meta(ge=1)] | None = None
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,19 @@ class Normalize:
     pass
 
 
-Layer: TypeAlias = Dense | Normalize
+@dataclass(frozen=True)
+class Truncate:
+    dimensions: int
+
+
+Layer: TypeAlias = Dense | Normalize | Truncate
 
 
 def library_config(files: Companions) -> LibraryConfig:
-    """The library reads this file only beside modules.json."""
+    """Raises if files of the library's come without modules.json, since they would then count for nothing."""
     if MODULES_FILE not in files:
+        if idle := [name for name in files.paths if "/" in name or "sentence_" in name]:
+            raise TaskError(f"{idle[0]!r} belongs to a {MODULES_FILE}, which is missing; give that file too")
         return LibraryConfig()
     config = files.read_or_defaults("config_sentence_transformers.json", LibraryConfig)
     if config.model_type not in ("SentenceTransformer", "CrossEncoder"):
@@ -93,7 +100,7 @@ def library_config(files: Companions) -> LibraryConfig:
 def transformer_config(files: Companions) -> TransformerConfig:
     """Returns the first module's settings. Raises for one that would change the answers, and is not implemented."""
     names = sorted(name for name in files.paths if name.startswith("sentence_"))
-    if MODULES_FILE not in files or not names:
+    if not names:
         return TransformerConfig()
     name = "sentence_bert_config.json" if "sentence_bert_config.json" in names else names[0]
     config, harmless = files.read(name, TransformerConfig), {"module_output_name", "unpad_inputs"}

@@ -7,8 +7,8 @@ from converters.recipe import Recipe
 from converters.tasks import modules
 from converters.tasks.companions import TENSORS_ALONE, Companions, ModelConfig
 from converters.tasks.image_processor import PROCESSOR_FILE, read_image_spec
-from converters.tasks.modules import MODULES_FILE, Layer, Normalize
-from converters.tasks.tokenizer import max_tokens
+from converters.tasks.modules import MODULES_FILE, Layer, Normalize, Truncate
+from converters.tasks.tokenizer import max_tokens, tokenizer_config
 from engines.task_spec import ImageSpec, Scoring, TaskKind, TaskSpec, TextSpec
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
@@ -24,7 +24,6 @@ class Reading:
     model: ModelConfig
     pooling: tuple[str, ...] = ()
     layers: list[Layer] = field(default_factory=list)
-    kept_dimensions: int | None = None
     lowers_case: bool = False
 
 
@@ -42,15 +41,23 @@ def read_task(files: Companions, recipe: Recipe) -> Reading:
         prompts = {name: prompt or "" for name, prompt in library.prompts.items()}
         if (default := library.default_prompt_name) is not None and default not in prompts:
             raise TaskError(f"the default prompt {default!r} is not among the model's prompts; add it")
-        text = TextSpec(longest, prompts=prompts, default_prompt=prompts.get(default or "", ""))
+        sent = tokenizer_config(files).model_input_names
+        text = TextSpec(
+            longest,
+            prompts=prompts,
+            default_prompt=prompts.get(default or "", ""),
+            has_token_types=sent is None or "token_type_ids" in sent,
+        )
     if kind != "embed":
         _check_scores(files, model, recipe, kind)
         spec = TaskSpec(kind, text, image, scoring="sigmoid" if kind == "rerank" else _scoring(model))
         return Reading(spec, model, lowers_case=transformer.do_lower_case)
     pooling, layers = _pooling(files, recipe, takes_images=image is not None), _layers(files, recipe)
-    is_normalized = layers[-1:] == [Normalize()] and library.truncate_dim is None
+    if library.truncate_dim is not None:  # The library cuts last, and does not normalize again.
+        layers += [Truncate(library.truncate_dim), *[Normalize()] * bool(recipe.normalize)]
+    is_normalized = layers[-1:] == [Normalize()]
     spec = TaskSpec(kind, text, image, pooling="+".join(pooling), is_normalized=is_normalized)
-    return Reading(spec, model, pooling, layers, library.truncate_dim, transformer.do_lower_case)
+    return Reading(spec, model, pooling, layers, transformer.do_lower_case)
 
 
 def _kind(files: Companions, model: ModelConfig, recipe: Recipe) -> TaskKind:

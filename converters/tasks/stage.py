@@ -22,7 +22,7 @@ from converters.tasks.embedding import add_embedding
 from converters.tasks.examples import image_samples, text_samples
 from converters.tasks.exporting import export
 from converters.tasks.reading import Reading, read_task
-from converters.tasks.tokenizer import lower_cased, read_tokenizer, truncation_side
+from converters.tasks.tokenizer import check_vocabulary, lower_cased, read_tokenizer, truncation_side
 from engines.datatypes import Tensors
 from engines.task_spec import IS_UNSCALED, PIXELS, TOKENIZER_FILE, TaskSpec, TextSpec
 from engines.tasks.text import TextEncoder
@@ -58,7 +58,7 @@ def stage_model(source: Source, recipe: Recipe, directory: Path) -> Staged:
         if task.text:
             text = _save_tokenizer(files, reading, task.text, Path(name, TOKENIZER_FILE), directory)
             task = structs.replace(task, text=text)
-    model = _with_task(model, reading)
+    model = _with_task(model, reading, recipe)
     if samples is None and recipe.precision not in EIGHT_BITS:  # Calibration needs the user's own traffic.
         samples = _examples(model, task, directory)
     elif samples is not None and PIXELS in samples and task.image:
@@ -73,13 +73,14 @@ def _save_tokenizer(
     tokenizer = (
         Tokenizer.from_file(str(exported)) if exported.exists() else read_tokenizer(files, reading.model)
     )
+    check_vocabulary(tokenizer, reading.model)
     if reading.lowers_case:
         lower_cased(tokenizer)
     tokenizer.save(str(directory / TOKENIZER_FILE), pretty=False)
     return structs.replace(text, truncation_side=truncation_side(files, tokenizer))
 
 
-def _with_task(model: ModelProto, reading: Reading) -> ModelProto:
+def _with_task(model: ModelProto, reading: Reading, recipe: Recipe) -> ModelProto:
     if opset(model) < _OLDEST_OPSET:
         if (upgraded := upgrade_opset(model)) is None:
             raise TaskError(
@@ -88,7 +89,7 @@ def _with_task(model: ModelProto, reading: Reading) -> ModelProto:
         model = upgraded
     task = reading.spec
     if task.text:
-        prepare_for_text(model, task.text.max_tokens)
+        prepare_for_text(model, task.text.max_tokens, recipe)
     if task.image:
         add_pixel_scaling(model, task.image)
     if task.kind == "embed":

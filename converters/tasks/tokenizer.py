@@ -49,6 +49,7 @@ class TokenizerConfig(Struct, frozen=True):
     tokenize_chinese_chars: bool = True
     strip_accents: bool | None = None
     add_prefix_space: bool | None = None
+    model_input_names: list[str] | None = None
     added_tokens_decoder: dict[int, _Token] = {}
 
 
@@ -113,6 +114,16 @@ def read_tokenizer(files: Companions, model: ModelConfig) -> Tokenizer:
         )
         tokenizer.post_processor = processors.BertProcessing(sep, cls)
     return tokenizer
+
+
+def check_vocabulary(tokenizer: Tokenizer, model: ModelConfig) -> None:
+    """Raises for a tokenizer that cannot be the model's. A table is often padded, but never to twice its size."""
+    size = tokenizer.get_vocab_size(with_added_tokens=False)
+    if model.vocab_size and not size <= model.vocab_size < 2 * tokenizer.get_vocab_size():
+        raise TaskError(
+            f"the tokenizer has {size:,} tokens, and config.json has a vocab_size of {model.vocab_size:,}; give "
+            "the tokenizer that the model was trained with"
+        )
 
 
 def lower_cased(tokenizer: Tokenizer) -> None:

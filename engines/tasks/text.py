@@ -122,7 +122,9 @@ class TextEncoder:
         tokens = zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True)
         for place, stretch in groupby(tokens, key=lambda token: token[0]):
             _, ids, type_ids = map(list, zip(*stretch, strict=True))
-            parts.append(_Part(place, Tokens(ids, type_ids)))
+            parts.append(
+                _Part(place, Tokens(ids, type_ids if self._spec.has_token_types else [0] * len(ids)))
+            )
         return parts
 
 

@@ -5,7 +5,7 @@ import base64
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import unquote_to_bytes
 from weakref import WeakKeyDictionary
 
@@ -26,6 +26,7 @@ from service.tasks.running import Pace, run_rows
 T = TypeVar("T")
 
 _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
+_MAY_BE_PICTURES = ("image", "application", "binary", "")
 _DATA_URL = re.compile(r"\s*data:(?P<type>[^,;\s]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -41,11 +42,17 @@ class TaskRequest(NamedTuple):
     options: TextOptions = TextOptions()
     dimensions: int | None = None
 
-    @property
-    def has_images(self) -> bool:
-        found = (_DATA_URL.match(text) for text in self.texts)
-        is_all_urls = all(each and each["type"].lower().startswith("image/") for each in found)
-        return self.query is None and bool(self.files or (self.texts and is_all_urls))
+    modality: Literal["text", "image"] | None = None
+    """What the caller says that the entries are."""
+
+    def first_picture(self) -> int | None:
+        """Returns the index of the first entry that is a picture, or may be one."""
+        if self.files or self.modality == "image":
+            return 0
+        for index, text in enumerate(self.texts):
+            if (url := _DATA_URL.match(text)) and url["type"].lower().partition("/")[0] in _MAY_BE_PICTURES:
+                return index
+        return None
 
 
 class TaskAnswer(NamedTuple):
@@ -69,7 +76,7 @@ class Tasks:
         self, request: TaskRequest, began_at: float, encode: Callable[[TaskAnswer], Awaitable[T]]
     ) -> T:
         """Runs a request on one version, and counts it there once `encode` has written its answer."""
-        takes = "image" if request.has_images else "text"
+        takes = "text" if request.first_picture() is None else "image"
         name, number = await self.models.resolve(request.model, request.kind, takes)
         chosen = self._inference.leases.choose(name, number)
         with chosen.lease() if chosen else await self._inference.leases.lease(name, number) as lease:
@@ -87,7 +94,7 @@ class Tasks:
         return encoded
 
     async def _run(self, served: ServedVersion, request: TaskRequest) -> TaskAnswer:
-        task, model, read_at = _task_for(served, request.kind), served.model, perf_counter()
+        task, model = _task_for(served, request.kind), served.model
         output = task.spec.output
         if (width := model.signature.output_by_name[output].shape[-1]) > 0:
             check_dimensions(request.dimensions, width)
@@ -95,7 +102,7 @@ class Tasks:
         rows = await self._prepare(served, task, request)
         if (pace := self._paces.get(served)) is None:
             pace = self._paces[served] = Pace()
-        empty = self._inference.request({}, (output,), None, read_at, self._inference.max_timeout_s)
+        empty = self._inference.request({}, (output,), None, perf_counter(), self._inference.max_timeout_s)
         result = await run_rows(model, pace, rows, empty)
         check_finite(result.outputs[output], request.field)
         tokens = sum(rows.lengths) if task.encoder else 0
@@ -106,9 +113,9 @@ class Tasks:
     async def _prepare(self, served: ServedVersion, task: Task, request: TaskRequest) -> Rows:
         name = served.id.name
         if task.encoder is not None:
-            if request.has_images:
+            if (index := request.first_picture()) is not None:
                 raise RequestError(
-                    f"model {name!r} takes text, and `{request.field}` holds pictures; send text"
+                    f"model {name!r} takes text, and {request.field}[{index}] is a picture; send text"
                 )
             return await self._preparer.texts(
                 task.encoder,
@@ -119,6 +126,10 @@ class Tasks:
                 request.query,
             )
         assert task.spec.image is not None
+        if request.modality == "text":
+            raise RequestError(
+                f"model {name!r} takes pictures, and `modality` says text; name a model of text"
+            )
         if request.options.prompt or request.options.prompt_name:
             raise RequestError(f"model {name!r} takes pictures, which have no prompt; leave it out")
         files = request.files or await asyncio.to_thread(_files_of, request.texts, request.field)

@@ -33,11 +33,12 @@ class Rows:
 
 
 class Preparer:
-    """Used on the event loop. Text has threads of its own, so that no sentence waits for a large picture."""
+    """Used on the event loop. Long texts and pictures have threads of their own, so no sentence waits for them."""
 
     def __init__(self) -> None:
         self._thread_count = min(usable_cores() + 1, _MAX_THREADS)
         self._text_threads = ThreadPoolExecutor(self._thread_count, "tokenizer")
+        self._long_text_threads = ThreadPoolExecutor(max(self._thread_count // 2, 1), "long-texts")
         self._image_threads = ThreadPoolExecutor(self._thread_count, "images")
 
     async def texts(
@@ -54,21 +55,23 @@ class Preparer:
         check_texts(texts, field, prompt)
         if query is not None:
             check_text(query, "`query`")
-            (query_ids,) = await _on(self._text_threads, encoder.split, [prompt + query])
+            (query_ids,) = await _on(self._threads_for(len(prompt + query)), encoder.split, [prompt + query])
             prompt = ""
         if len(texts) == 1 and len((prompt + texts[0]).encode()) <= _MAX_INLINE_BYTES:
             rows = encoder.rows(texts, range(1), field, options, prompt, query_ids)
         else:
             rows = []
             for turn in _turns(texts, len(prompt)):
-                rows += await _on(
-                    self._text_threads, encoder.rows, texts, turn, field, options, prompt, query_ids
-                )
+                threads = self._threads_for(sum(len(prompt) + len(texts[index]) for index in turn))
+                rows += await _on(threads, encoder.rows, texts, turn, field, options, prompt, query_ids)
 
         async def tensors(indexes: list[int]) -> Tensors:
             return text_tensors(rows, indexes, field, signature)
 
         return Rows([len(row.ids) for row in rows], tensors)
+
+    def _threads_for(self, characters: int) -> ThreadPoolExecutor:
+        return self._text_threads if characters < 2 * _CHARACTERS_IN_A_TURN else self._long_text_threads
 
     async def images(self, spec: ImageSpec, files: Sequence[bytes], field: str) -> Rows:
         """Checks every header now. A picture is decoded only when its turn to run comes."""

@@ -17,6 +17,7 @@ from tests.tasks.folders import EMBEDDER_FILES, modules, text_files
 
 BARE = text_files("BertModel")
 POOLING = "1_Pooling/config.json"
+CUT = {"config_sentence_transformers.json": {"truncate_dim": 3}}
 
 
 def read(tmp_path, files, **options):
@@ -36,7 +37,7 @@ def image_files(processor, model_type="vit", architecture="ViTForImageClassifica
         ("onnx/model_quantized.onnx onnx/model.onnx onnx/model_O4.onnx model.safetensors", "onnx/model.onnx"),
         ("onnx/model_qint8_avx512.onnx model.safetensors", "model.safetensors"),
         ("Model.ONNX other.onnx", "Model.ONNX"),
-        ("bge.onnx bge_q4.onnx bge-int8.onnx bge_fp16.onnx", "bge.onnx"),
+        ("bge.onnx bge_q4.onnx bge-int8.onnx bge_fp16.onnx bge_8bit.onnx bge_half.onnx", "bge.onnx"),
         ("model.safetensors.index.json pytorch_model.bin", "model.safetensors.index.json"),
     ],
 )
@@ -48,6 +49,7 @@ def test_the_graph_that_is_chosen(names, chosen):
     ("names", "cause"),
     [
         ("model_quantized.onnx model_uint8.onnx", "no ONNX file with the model's own precision"),
+        ("model_optimized.onnx", "no ONNX file with the model's own precision"),
         ("encoder.onnx decoder.onnx", "several ONNX files"),
         ("pytorch_model.bin config.json", "only as a pickle"),
         ("README.md", "no .onnx file"),
@@ -70,9 +72,14 @@ def test_a_repositorys_address_and_id(tmp_path):
 
 def test_one_model_has_one_digest_however_it_comes(tmp_path):
     folder = folders.embedder(tmp_path / "m", {"README.md": "A card."})
+    folders.write(folder / "onnx", BARE)  # Copies, as Optimum leaves them.
+    renamed = folders.embedder(tmp_path / "renamed")
+    (renamed / "modules.json").rename(renamed / "Modules.JSON")
     files = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
     sources = [
         read_given([folder], None),
+        read_given([folder / "onnx"], None),
+        read_given([renamed], None),
         read_given([folder / "onnx/model.onnx"], "embed"),
         read_uploaded(files, None),
         read_uploaded({f"top\\{name}": path for name, path in files.items()}, None),
@@ -129,6 +136,8 @@ def test_a_task_is_built_in_auto_unless_told_otherwise(options, precision):
             {},
             ("embed", "cls", True, 16),
         ),
+        (EMBEDDER_FILES | CUT, {}, ("embed", "mean", False, 16)),
+        (EMBEDDER_FILES | CUT, {"normalize": True}, ("embed", "mean", True, 16)),
         (BARE, {"pooling": "max"}, ("embed", "max", True, 32)),
         (
             BARE | {"tokenizer_config.json": {"model_max_length": 1e30}},
@@ -193,6 +202,8 @@ def test_how_pictures_are_resized(tmp_path, files, resize, crop, resample):
         (text_files("BertForTokenClassification"), {"task": "classify"}, "task=none"),
         (text_files("BertForSequenceClassification"), {"task": "rerank"}, "has 2 labels"),
         (text_files("BertForSequenceClassification"), {"normalize": True}, "are for task=embed"),
+        (EMBEDDER_FILES | {"modules.json": None}, {"pooling": "mean"}, "modules.json, which is missing"),
+        (text_files("BertForSequenceClassification", id2label={1: "a", 2: "b"}), {}, "from 0"),
         (EMBEDDER_FILES, {"max_tokens": 41}, "has 40 positions"),
         (EMBEDDER_FILES | {POOLING: None}, {}, "filename=1_Pooling/config.json"),
         (EMBEDDER_FILES | {POOLING: {"include_prompt": False}}, {}, "set `pooling`"),

@@ -66,6 +66,11 @@ def test_a_vocabulary_alone_makes_a_tokenizer(tmp_path, changes, word):
     assert [folders.WORDS[each] for each in ids] == ["[CLS]", word, "z", "[PAD]", "[SEP]"]
 
 
+def test_a_tokenizer_that_sends_no_token_types(tokenizer_file):
+    encoder = TextEncoder(tokenizer_file, TextSpec(16, has_token_types=False))
+    assert encoder.row([7], TextOptions(), "it", query=[8]).type_ids == [0] * 5
+
+
 def rotated():
     exif = Image.Exif()
     exif[0x0112] = 6  # To be shown turned a quarter clockwise.

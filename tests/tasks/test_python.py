@@ -64,6 +64,8 @@ def test_a_reranker(tmp_path, shared_data_dir):
     plan = trtserve.convert(folder, precision="fp32", backend="onnxruntime", data_dir=shared_data_dir)
     with trtserve.load(plan) as model:
         found = model.rerank("cat", TEXTS, raw_scores=True)
+        with pytest.raises(trtserve.InputError, match="`query` must be one str"):
+            model.rerank(None, TEXTS)
     expected = [states(ids_of("cat"), ids_of(text))[0] @ HEAD[:, 0] for text in TEXTS]
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -82,6 +84,25 @@ def test_one_engine_takes_pictures_and_the_originals_tensor(tmp_path, shared_dat
         logits = model.run({"pixel_values": pixels})["logits"]
     assert [labels[0]["label"] for labels in best] == ["red", "blue"]
     np.testing.assert_allclose(logits, pixels.mean((2, 3)), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "cause"),
+    [
+        ({}, {"dim": "S=1:4:8"}, "lower `max_tokens`"),
+        ({}, {"shape": "input_ids=1x4:1x8:8x16"}, "from 1 to 16 tokens"),
+        (
+            folders.text_files("BertModel", vocab_size=30522),
+            {},
+            "the tokenizer that the model was trained with",
+        ),
+        (folders.text_files("BertModel", vocab_size=20), {}, "has 36 tokens"),
+    ],
+)
+def test_what_could_not_take_every_text_is_refused(tmp_path, changes, options, cause):
+    source = read_given([folders.embedder(tmp_path / "m", changes)], None)
+    with pytest.raises(trtserve.ConversionError, match=cause):
+        stage_model(source, Recipe.parse(options), tmp_path)
 
 
 def test_without_the_extra_the_error_gives_the_command(tmp_path, monkeypatch):

@@ -90,7 +90,8 @@ def test_base64_dimensions_and_prompts(server):
 
 
 def test_the_forms_of_other_servers(server):
-    assert_close(post(server, "/embeddings", input="cat")["data"][0]["embedding"], embedding("cat"))
+    infinitys = {"input": "cat", "model": "default/not-specified", "dimensions": 0, "modality": "text"}
+    assert_close(post(server, "/embeddings", **infinitys)["data"][0]["embedding"], embedding("cat"))
     found = post(server, "/embed", inputs=[LONG], normalize=True, truncation_direction="Left")
     assert_close(found, [embedding(LONG[-27:])])
     assert server.http.get("/health").status_code == 200
@@ -187,7 +188,16 @@ REFUSALS = [
     ("/v1/embeddings", {"input": "a", "dimensions": 9}, 400, "1 to 8"),
     ("/v1/embeddings", {"input": "a", "prompt_name": "passage"}, 400, "['query']"),
     ("/v1/embeddings", {"input": "a", "promt": "x"}, 400, "did you mean 'prompt'"),
-    ("/v1/embeddings", {"input": RED}, 400, "takes text"),
+    ("/v1/embeddings", {"input": ["a", RED]}, 400, "input[1] is a picture"),
+    ("/v1/embeddings", {"input": RED.replace("image/png", "")}, 400, "takes text"),
+    (
+        "/v1/embeddings",
+        {"input": "http://localhost/a.png", "modality": "image"},
+        400,
+        "input[0] is a picture",
+    ),
+    ("/v1/rerank", {"query": "a", "documents": [RED]}, 400, "documents[0] is a picture"),
+    ("/v1/rerank", {"query": "a", "documents": ["a"], "max_chunks_per_doc": 9}, 400, "not scored in chunks"),
     ("/v1/embeddings", {"input": "a", "model": "text-embedding-3-small"}, 404, "['tiny-v1.5']"),
     ("/v1/embeddings", {"input": "a", "model": "other/Tiny"}, 404, "is not found"),
     ("/v1/embeddings", {"input": "a", "model": "ranker"}, 400, "/v1/rerank"),

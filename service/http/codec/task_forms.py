@@ -52,7 +52,7 @@ def openai_embeddings(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
     request = TaskRequest(
         "embed", body.model, field, texts, files, None, body.text_options(), body.dimensions
     )
-    return Call(request, document)
+    return Call(request._replace(modality=body.modality), document)
 
 
 def tei_embed(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
@@ -101,7 +101,7 @@ def tei_rerank(fields: dict[str, Any], files: Sequence[bytes]) -> Call:
     def document(answer: TaskAnswer) -> Any:
         return [
             {"index": index, "score": score} | ({"text": texts[index]} if body.return_text else {})
-            for index, score in _ranked(answer, None, is_raw=body.raw_scores)
+            for index, score in _ranked(answer, body.top_n, is_raw=body.raw_scores)
         ]
 
     return Call(

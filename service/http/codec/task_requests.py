@@ -23,6 +23,8 @@ _MAX_SEPARATORS = 2_000_000
 """Commas and opening brackets, in strings too. More would take the parser long, and much memory."""
 _WORDS = ("encoding_format", "truncation_direction", "modality")
 """The fields whose values are read in any letter case."""
+_NOT_GIVEN = {"model": "default/not-specified", "dimensions": 0}
+"""What Infinity's client sends for a field that its caller left out."""
 _TOKEN_ARRAYS = (
     "`{field}` holds token ids, which are refused, since another tokenizer's would give a wrong answer with no "
     "error. Send text: with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False. The model's own "
@@ -51,7 +53,7 @@ class EmbeddingsBody(TextBody, kw_only=True):
     dimensions: _Count | None = None
     user: str | None = None
     modality: Literal["text", "image"] | None = None
-    """Infinity's clients send this. The model decides."""
+    """Infinity's clients send this."""
 
 
 class EmbedBody(TextBody, kw_only=True):
@@ -74,6 +76,7 @@ class RerankBody(TextBody, kw_only=True):
 class RerankTextsBody(TextBody, kw_only=True):
     query: str
     texts: list[Any]
+    top_n: _Count | None = None
     raw_scores: bool = False
     return_text: bool = False
 
@@ -149,7 +152,11 @@ def read_form(body: bytes, content_type: bytes) -> tuple[dict[str, Any], list[by
 
 def as_body(document: dict[str, Any], kind: type[B]) -> B:
     """Checks the fields. A null counts as left out. An unknown field is refused, since it may mean something."""
-    given = {name: value for name, value in document.items() if value is not None}
+    given = {name: value for name, value in document.items() if value not in (None, _NOT_GIVEN.get(name))}
+    if "max_chunks_per_doc" in given:
+        raise RequestError(
+            "a long document is truncated, and not scored in chunks; leave out `max_chunks_per_doc`"
+        )
     if unknown := next((name for name in given if name not in kind.__struct_fields__), None):
         close = difflib.get_close_matches(unknown[:64].lower(), kind.__struct_fields__, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(kind.__struct_fields__)}"
