@@ -42,6 +42,7 @@ def test_a_model_from_upload_to_deletion(console, downloads, data_dir, tmp_path)
         server.deploy("m", tmp_path / "m.onnx")
         expect(page.get_by_text("Version 2 runs in")).to_be_visible()
         console.press("Roll back: version 1")
+        console.press("Roll back")
         expect(console.card("Versions")).to_contain_text("Serving, pinned")
         assert server.infer("m", x=ones(1, 3)).json()["model_version"] == "1"
         console.press("Delete: version 1")

@@ -133,9 +133,6 @@ def test_a_name_that_is_taken_warns_of_the_switch_and_of_what_breaks(console, se
     page.get_by_label("max_batch_size", exact=True).fill("64")
     for words in ("All traffic will switch", 'input "x" is gone', '"pixels" is new', "from 256 to 64"):
         expect(page.get_by_role("note")).to_contain_text(words)
-    page.get_by_text("More options").click()
-    page.get_by_label("serve", exact=True).select_option("false")
-    expect(page.get_by_role("note")).to_contain_text("no traffic will switch")
     page.get_by_label("Model name").fill("separate")
     expect(page.get_by_role("note")).to_have_count(0)
     expect(page.get_by_label("workspace")).to_have_value("4GiB")
@@ -234,9 +231,10 @@ def test_a_dropped_folder_is_uploaded_under_its_name(console, server, tmp_path):
 
 @gives_a_folder
 @pytest.mark.parametrize("how", ["dropped", "chosen"])
-def test_a_hugging_face_folder_is_sent_whole_with_no_onnx_file(console, server, tmp_path, how):
-    names = ["1_Pooling/config.json", "config.json", "model.safetensors", *(f"shard/{n}" for n in range(120))]
-    folder = write_folder(tmp_path / how, *names, ".git/HEAD", ".gitattributes")
+def test_a_hugging_face_folder_is_sent_with_no_onnx_file(console, server, tmp_path, how):
+    names = ["1_Pooling/config.json", "config.json", "model.safetensors.index.json"]
+    names += [f"model-{n}-of-120.safetensors" for n in range(120)]
+    folder = write_folder(tmp_path / how, *names, "pytorch_model.bin", ".git/HEAD", ".gitattributes")
     page = console.open(server.url, "upload")
     expect(console.card("Files")).to_be_visible()
     if how == "dropped":

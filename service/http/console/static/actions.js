@@ -1,6 +1,6 @@
 // What the buttons do to the server.
 
-import { call, modelPath } from "./api.js";
+import { call, modelPath, read } from "./api.js";
 import { confirmDeletion, notify, save } from "./feedback.js";
 import { count } from "./format.js";
 import { isBuilding, link, refresh, route } from "./state.js";
@@ -12,27 +12,28 @@ async function act(doing, done, work) {
   if (running.has(doing)) return;
   running.add(doing);
   notify(doing, "busy");
-  try {
-    await work();
-    notify(done);
-  } catch (error) {
-    notify(error.message, "bad");
-  }
+  const outcome = await work().then(() => [done], (error) => [error.message, "bad"]);
   running.delete(doing);
   await refresh();
+  notify(...outcome);
 }
+
+const release = ({ default: number, pinned, canary, versions }) =>
+  JSON.stringify([number, pinned, canary, versions.map((each) => [each.version, each.created, each.staged, each.state === "ready"])]);
+
+/** Does the work only if the model still stands as it did when the user was asked. */
+export const change = (model, doing, done, work) =>
+  act(doing, done, async () => {
+    if (release(await read(`admin/${modelPath(model.name)}`)) !== release(model)) {
+      throw new Error(`nothing was done, since the versions of ${model.name} have changed meanwhile. Look at them again, then choose`);
+    }
+    await work();
+  });
 
 /** Leaves the page of something deleted, unless the user has gone elsewhere meanwhile. */
 function leave(name, destination) {
   if (route().page === "models" && route().name === name) location.hash = destination;
 }
-
-/** With null, the newest ready version. */
-export const serve = ({ name }, version) =>
-  act(
-    `switching ${name}`,
-    version ? `pinned ${name} to version ${version}` : `the newest ready version of ${name} now serves`,
-    () => call("PUT", `admin/${modelPath(name)}/serving`, { body: JSON.stringify({ version }) }));
 
 export const load = ({ name }) =>
   act(`loading ${name}`, `loaded ${name}`, () => call("POST", `v2/repository/${modelPath(name)}/load`));
@@ -47,10 +48,11 @@ export const download = ({ name, version }) =>
     save(await response.blob(), `${name}-${version}.engine`);
   });
 
-export async function deleteModel({ name, versions }) {
+export async function deleteModel(model) {
+  const { name, versions } = model;
   const consequence = `It stops serving, and its ${count(versions.length, "version")} cannot be brought back.`;
   if (!(await confirmDeletion(`Delete ${name}?`, consequence))) return;
-  await act(`deleting ${name}`, `deleted ${name}`, async () => {
+  await change(model, `deleting ${name}`, `deleted ${name}`, async () => {
     await call("DELETE", `admin/${modelPath(name)}`);
     leave(name, link());
   });
@@ -64,8 +66,9 @@ export async function deleteVersion(model, version) {
   if (model.serving === version.version) {
     consequence += heir ? ` Version ${heir.version} will serve instead.` : " The model will stop serving.";
   }
+  if (model.canary && [model.default, model.canary.version].includes(version.version)) consequence += " The canary ends.";
   if (!(await confirmDeletion(`Delete ${what}?`, consequence))) return;
-  await act(`deleting ${what}`, `deleted ${what}`, async () => {
+  await change(model, `deleting ${what}`, `deleted ${what}`, async () => {
     await call("DELETE", `admin/${modelPath(model.name, version.version)}`);
     leave(model.name, others.length ? link("models", model.name) : link());
   });

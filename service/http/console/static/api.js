@@ -66,7 +66,8 @@ function refusal(status, text, token) {
   if (status === 401 && token === session.token) session.onRefused();
   let message = `the server, or a proxy before it, answered ${status}`;
   try {
-    message = JSON.parse(text).error ?? message;
+    const { error } = JSON.parse(text);
+    message = error?.message ?? error ?? message; // OpenAI's routes nest it.
   } catch {
     // A proxy's error page is not JSON.
   }

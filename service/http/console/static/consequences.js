@@ -13,7 +13,7 @@ export function consequences(draft) {
   if (!base || model.read_only) return null;
   const lead = h("strong", `${model.name} exists, and this upload becomes its next version.`);
   return warnings([lead, " ", traffic(draft), !draft.target && " For a separate model, change the name."],
-    [...changedTensors(draft), ...changedOptions(draft), ...missingSamples(draft)].map(sentence));
+    [...lostTask(draft), ...changedTensors(draft), ...changedOptions(draft), ...missingSamples(draft)].map(sentence));
 }
 
 function traffic({ model, base, options }) {
@@ -23,7 +23,14 @@ function traffic({ model, base, options }) {
   return `All traffic will switch to it from version ${base.version} as soon as it is ready.`;
 }
 
-function changedTensors({ files, base }) {
+const lostTask = ({ base, mayHaveTask, options }) =>
+  base.engine?.task && (!mayHaveTask || options.task === "none")
+    ? [`it will take tensors alone, so requests of ${base.engine.task.takes === "text" ? "text" : "pictures"} will fail${mayHaveTask ? "" : "; give the model's whole folder to keep them"}`]
+    : [];
+
+/** A task's build adds tensors to the graph's own, so only the server can compare those. */
+function changedTensors({ files, base, mayHaveTask }) {
+  if (mayHaveTask) return [];
   const [outline, signature] = [survey(files).graph?.outline, state.signatures.get(identity(base))];
   if (!outline || !signature || signature.error) return [];
   const [inputs, outputs] = [signature.inputs, signature.outputs].map((tensors) => tensors.map(({ name }) => name));
@@ -35,10 +42,10 @@ function changedTensors({ files, base }) {
   ];
 }
 
-function changedOptions({ base, edits, refusals }) {
-  const schemas = new Map(state.uploadFields);
+function changedOptions(draft) {
+  const { base, edits, refusals } = draft;
   return Object.entries(edits).flatMap(([name, typed]) => {
-    const shown = (text) => (text.trim() || optionText(name, schemas.get(name)?.default) || "its default").replaceAll("\n", ", ");
+    const shown = (text) => (text.trim() || draft.defaultOf(name) || "its default").replaceAll("\n", ", ");
     const [before, after] = [shown(optionText(name, base.options[name])), shown(typed)];
     return before === after || name in refusals || name === "serve" ? [] : `the option ${name} changes from ${before} to ${after}`;
   });

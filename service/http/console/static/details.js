@@ -13,7 +13,25 @@ export function details(version) {
   const signature = card("Signature", null, withSignature(version, tensors));
   if (version.kind === "ensemble") return [steps(version), signature];
   if (version.kind === "python") return h(".pair", signature, code(version));
-  return [h(".pair", signature, verification(version.verification)), h(".pair", placement(version), build(version))];
+  return [version.engine.task && task(version), h(".pair", signature, verification(version.verification)), h(".pair", placement(version), build(version))];
+}
+
+function task({ engine, options }) {
+  const { kind, takes, max_tokens: tokens, image_size: size, dimensions, pooling, normalize, labels, scoring, prompts, default_prompt: usual } = engine.task;
+  const named = Object.entries(prompts ?? {}).filter(([, text]) => text);
+  return card("Task", h("span.muted", "From the model's files and options"), facts([
+    ["Does", `${{ embed: "Embeds", rerank: "Reranks", classify: "Classifies" }[kind]} ${takes === "text" ? "text" : "images"}`],
+    tokens && ["Longest input", count(tokens, "token")],
+    size && ["Picture size", `${size.join(" × ")} pixels`],
+    pooling && ["Pooling", pooling],
+    normalize != null && ["Normalized", normalize ? "Yes" : "No"],
+    dimensions && ["Embedding size", count(dimensions, "value")],
+    labels && ["Labels", labels.toLocaleString("en")],
+    scoring && ["Scores", scoring === "none" ? "As the model gives them" : scoring],
+    named.length > 0 && ["Prompts", named.map(([prompt]) => prompt).join(", ")],
+    usual && ["Default prompt", JSON.stringify(usual)],
+    options.hub_id && ["Also called", options.hub_id],
+  ]));
 }
 
 export function withSignature(version, draw) {

@@ -15,19 +15,39 @@ export function notify(text, tone = "good") {
   if (tone === "good") timer = setTimeout(show, NOTICE_MS);
 }
 
-/** Whether the user chose to delete. Focus starts on Cancel, and leaving the page cancels too. */
-export function confirmDeletion(title, consequence) {
+/**
+ * Gives null if the user cancels or leaves the page, and otherwise `{value}`, which is what `field.read` makes of the
+ * field's text. Focus starts on the field, or else on Cancel.
+ */
+export function ask({ title, body, verb, tone = "primary", field }) {
   const dialog = document.getElementById("question");
-  render(dialog,
+  let answer = null;
+  const onsubmit = (event) => {
+    event.preventDefault();
+    try {
+      answer = { value: field?.read(dialog.querySelector("input").value) };
+      dialog.close();
+    } catch (error) {
+      draw(error.message);
+      dialog.querySelector("input").focus();
+    }
+  };
+  const draw = (fault) => render(dialog, h("form.stack", { onsubmit },
     h("h2", { id: "question-title" }, title),
-    h("p.muted", consequence),
-    h(".actions",
-      button("Cancel", () => dialog.close(), { autofocus: true }),
-      button("Delete", () => dialog.close("yes"), { class: "destroy" })));
-  dialog.returnValue = "";
+    body,
+    field && h(".field", h("label", { for: "answer" }, field.label),
+      h("input", { id: "answer", inputmode: "decimal", autocomplete: "off", "aria-invalid": fault && "true", "aria-describedby": "fault-answer" }),
+      fault && h("p.fault", { id: "fault-answer", role: "alert" }, sentence(fault))),
+    h(".actions", button("Cancel", () => dialog.close()), h("button.button", { class: tone }, verb))));
+  render(dialog);
+  draw();
+  if (field) dialog.querySelector("input").value = field.text;
   dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+  dialog.querySelector("input")?.select();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(answer)));
 }
+
+export const confirmDeletion = (title, consequence) => ask({ title, body: h("p.muted", consequence), verb: "Delete", tone: "destroy" });
 
 export const closeQuestion = () => document.getElementById("question").close();
 

@@ -1,7 +1,6 @@
 // The files that a user chooses or drops, each as `{file, path, folder}`, and which of them a model needs.
 
-/** With one of these, the files are a Hugging Face model's, and the server picks among them. */
-const DESCRIPTIONS = ["config.json", "modules.json", "preprocessor_config.json", "tokenizer.json"];
+import { hubFiles } from "./hub-files.js";
 
 export const baseName = (path) => path.split("/").at(-1);
 export const isOnnx = ({ path }) => /\.onnx$/i.test(path);
@@ -40,20 +39,22 @@ async function filesUnder(directory, prefix) {
 
 /**
  * Sorts out the files, of which the ONNX ones have an `outline`. Gives the `graph`, the files that are `sent`,
- * the weight files that are `missing`, and the `rivals` where several are each a whole model.
+ * the weight files that are `missing`, the paths of `rivals` where several are each a whole model, and for a
+ * Hugging Face model what `hubFiles` found, as `hub`.
  */
 export function survey(files) {
-  const isDescribed = files.some(({ path }) => DESCRIPTIONS.includes(path));
-  const graphs = files.filter((each) => each.outline);
-  const graph = graphs.length === 1 ? graphs[0] : isDescribed && graphs.find(({ path }) => baseName(path) === "model.onnx");
-  if (!graph) return { sent: files, missing: [], rivals: isDescribed ? [] : graphs };
-  const locations = graph.outline.weights.map((location) => location.split(/[\\/]/).filter((name) => name && name !== ".").join("/"));
+  const hub = hubFiles(files.map(({ path }) => path));
+  const graphs = files.filter((each) => each.outline && (!hub || each.path === hub.main));
+  const graph = graphs.length === 1 ? graphs[0] : undefined;
+  const locations = graph?.outline.weights.map((location) => location.split(/[\\/]/).filter((name) => name && name !== ".").join("/")) ?? [];
   const weights = locations.map((location) => findWeights(location, locations, graph, files));
+  const isNeeded = (each) => (hub ? each.path === hub.main || hub.others.includes(each.path) : !graph || each === graph);
   return {
+    hub,
     graph,
-    sent: isDescribed ? files : files.filter((each) => each === graph || weights.includes(each)),
+    sent: files.filter((each) => isNeeded(each) || weights.includes(each)),
     missing: locations.filter((_, index) => !weights[index]),
-    rivals: [],
+    rivals: hub?.rivals ?? graphs.map(({ path }) => path),
   };
 }
 

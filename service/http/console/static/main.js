@@ -11,6 +11,7 @@ import { count, runtime, sentence } from "./format.js";
 import { modelPage } from "./model.js";
 import { overviewPage } from "./overview.js";
 import { button, note, standing } from "./parts.js";
+import { pictureTaker } from "./playground.js";
 import { signInPage, signOut } from "./sign-in.js";
 import { link, poll, refresh, route, state } from "./state.js";
 import { uploadPage } from "./upload.js";
@@ -86,11 +87,20 @@ addEventListener("dragover", (event) => carriesFiles(event) && event.preventDefa
 addEventListener("drop", (event) => {
   if (!carriesFiles(event)) return;
   event.preventDefault();
+  const [takePictures, files] = [pictureTaker(), [...event.dataTransfer.files]];
+  if (takePictures && (event.target.closest?.("form") || files.some(({ type }) => type.startsWith("image/")))) return takePictures(files);
   const { page, name } = route();
   const target = ["models", "upload"].includes(page) ? name : undefined;
   if (draftFor(target).sending) notify("wait for this model's upload to end, or cancel it, and drop the files again", "bad");
   else draftFor(target).addFiles(droppedFiles(event.dataTransfer));
   location.hash = target ? link("upload", target) : link("upload");
+});
+
+addEventListener("paste", (event) => {
+  const [takePictures, files] = [session.token && pictureTaker(), [...event.clipboardData.files]];
+  if (!takePictures || !files.length) return;
+  event.preventDefault();
+  takePictures(files);
 });
 
 state.redraw();

@@ -36,7 +36,7 @@ function modelRow(model) {
         isBuilding(newest) && !isRetrying(newest) && badge("busy", `v${newest.version} · ${Math.floor(newest.progress * 100)}%`),
         serving && newest.state === "failed" && badge("bad", `v${newest.version} failed`),
         " ", warningCount(newest)],
-      serving ? `v${serving.version}${model.pinned ? ", pinned" : ""}` : NONE,
+      serving ? [`v${serving.version}`, model.pinned && ", pinned", model.canary && ` · canary v${model.canary.version}, ${model.canary.percent}%`] : NONE,
       serving ? runsIn(serving) : NONE,
       sparkline(points),
       number(points.at(-1)?.requests),

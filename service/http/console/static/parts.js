@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, runtime } from "./format.js";
-import { isBuilding, isRetrying } from "./state.js";
+import { isBuilding, isRetrying, state } from "./state.js";
 
 export const heading = (title, subtitle, ...actions) =>
   h("header.heading", h("", h("h1", { tabindex: -1 }, title), h("p.muted", subtitle)), h(".actions", actions));
@@ -15,6 +15,22 @@ export const note = (tone, ...text) => h("p.note", { class: tone, role: tone ===
 export const warnings = (lead, sentences) =>
   h(".note.warn", { role: "note" }, h("p", lead), sentences.length > 0 && h("ul", sentences.map((text) => h("li", text))));
 export const button = (text, onclick, props = {}) => h("button.button", { type: "button", onclick, ...props }, text);
+
+/** Buttons of which one is pressed. */
+export const segments = (names, chosen, choose) =>
+  h(".segments", names.map((name) => button(name, () => {
+    choose(name);
+    state.redraw();
+  }, { class: "small", "aria-pressed": String(name === chosen) })));
+
+/** A file input that looks like its content. */
+export function picker(selector, label, props, take, ...content) {
+  const onchange = ({ target }) => {
+    if (target.files.length) take([...target.files]);
+    target.value = "";
+  };
+  return h(selector, h("input.unseen", { type: "file", "aria-label": label, onchange, ...props }), content);
+}
 
 /** For a form's work under way. The button goes with that work, so it hands the focus to the form's main one. */
 export const cancelButton = (text, cancel) =>
@@ -48,6 +64,8 @@ export const progress = (label, share) =>
   h(".progress", h("progress", { max: 1, value: share, "aria-label": label }),
     h("span.muted", `${label} · ${Math.floor(share * 100)}%`));
 
+export const awaitsPromotion = (version) => version.staged && version.state === "ready";
+
 /** A model's state, as a tone and a word. */
 export function standing(model) {
   if (model.versions.some((each) => each.version === model.serving && each.fault)) return ["bad", "Cannot serve"];
@@ -56,12 +74,14 @@ export function standing(model) {
   if (model.unloaded) return ["quiet", "Unloaded"];
   if (model.versions.some(isRetrying)) return ["bad", "Retrying"];
   if (model.versions.some(isBuilding)) return ["busy", "Building"];
+  if (!model.default && model.versions.some(awaitsPromotion)) return ["quiet", "Staged"];
   return model.versions.at(-1).state === "failed" ? ["bad", "Failed"] : ["busy", "Loading"];
 }
 
 /** What is wrong with a model that serves all the same. */
 export const troubles = (model) => model.serving && [
   model.error && badge("bad", "Damaged"),
+  model.canary_error && badge("bad", "Canary not serving"),
   model.versions.filter(isRetrying).map((each) => badge("bad", `v${each.version} retrying`)),
 ];
 

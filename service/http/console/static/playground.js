@@ -3,9 +3,21 @@
 import { load } from "./actions.js";
 import { withSignature } from "./details.js";
 import { h } from "./dom.js";
-import { button, note } from "./parts.js";
-import { counted, selection } from "./state.js";
+import { button, note, segments } from "./parts.js";
+import { counted, identity, selection } from "./state.js";
+import { addPictures, taskForm } from "./task-form.js";
 import { tensorForm } from "./tensor-form.js";
+
+const TENSORS = "Tensors";
+/** The form that has been chosen for each version of a task. */
+const chosen = new Map();
+const taskShown = (version) => chosen.get(identity(version)) !== TENSORS && version.engine?.task;
+
+/** While the open form takes pictures, a function that adds files to it. */
+export function pictureTaker() {
+  const { version, tab } = selection();
+  return tab === "try" && taskShown(version)?.takes === "image" && ((files) => addPictures(version, files));
+}
 
 export function playground(version) {
   const { model } = selection();
@@ -19,7 +31,14 @@ export function playground(version) {
     canSend: isServing || number !== undefined,
     hint: !isServing && number !== undefined && !counted(version)?.loaded && "This version does not serve, so a request loads it.",
   };
-  return [!target.canSend && whyNotCallable(model), withSignature(version, (signature) => tensorForm(version, signature, target))];
+  const own = { text: "Text", image: "Pictures" }[version.engine?.task?.takes];
+  return [
+    !target.canSend && whyNotCallable(model),
+    own && segments([own, TENSORS], taskShown(version) ? own : TENSORS, (name) => chosen.set(identity(version), name)),
+    taskShown(version)
+      ? h(".stack", { key: own }, taskForm(version, target))
+      : withSignature(version, (signature) => tensorForm(version, signature, target)),
+  ];
 }
 
 function whyNotCallable(model) {

@@ -14,7 +14,7 @@ const isOpen = (draft) => route().page === "upload" && (route().name ?? "") === 
 export async function sendUpload(draft) {
   if (draft.sending) return;
   const sending = { stop: new AbortController(), share: 0, isChecking: true, isCancelled: false };
-  draft.change({ sending, wasSubmitted: true, fault: null });
+  draft.change({ sending, wasSubmitted: true, advice: {}, fault: null });
   try {
     await draft.reading;
     const refusals = await draft.check().catch((error) => {
@@ -88,11 +88,14 @@ function showFirstFault() {
   (field?.closest(".field, .card") ?? document.querySelector("main form [role=alert]"))?.scrollIntoView({ block: "center" });
 }
 
-/** Opens New version with a failed version's options, and with its files if this page sent them. */
-export function correctUpload({ name, version, options }) {
+/** Opens New version with a failed version's options, and its files if this page sent them, at any option that its error asks for. */
+export function correctUpload({ name, version, options, staged, error }) {
   const { files = [], samples = null, labels = [] } = sentDrafts.get(`${name}/${version}`) ?? {};
-  const edits = Object.fromEntries(state.uploadFields?.map(([field]) => [field, optionText(field, options[field])]) ?? []);
+  const sent = { ...options, serve: !staged };
+  const edits = Object.fromEntries(state.uploadFields?.map(([field]) => [field, optionText(field, sent[field])]) ?? []);
+  const asked = [...error.matchAll(/\bset `(\w+)`/g)].map(([, field]) => field).find((field) => Object.hasOwn(edits, field));
   const draft = draftFor(name);
-  if (!draft.sending) draft.change({ files, samples, labels, edits, refusals: {}, fault: null });
+  if (!draft.sending) draft.change({ files, samples, labels, edits, refusals: {}, advice: asked ? { [asked]: error } : {}, fault: null });
+  addEventListener("hashchange", showFirstFault, { once: true });
   location.hash = link("upload", name);
 }

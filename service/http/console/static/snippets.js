@@ -14,18 +14,32 @@ function pythonInputs(inputs) {
   return ["inputs = [", ...inputs.map((input) => `    ${entry(input, data(input))},`), "]"];
 }
 
-/** The body is a quoted here-document, in which the shell expands nothing, and which has no size limit. */
-export function curl(url, inputs, needsKey) {
-  const key = needsKey ? ' -H "Authorization: Bearer $TRTSERVE_API_KEY"' : "";
-  const command = `curl${key} '${url.replaceAll("'", "'\\''")}' --data-binary @-`;
-  if (inputs.every(({ values, repeat }) => repeat === 1 || values.length * repeat <= MOST_VALUES_SPELT_OUT)) {
-    return `${command} <<'END'\n${requestBody(inputs)}\nEND\n`;
-  }
-  const program = ["import json", ...pythonInputs(inputs), 'print(json.dumps({"inputs": inputs}))'];
-  return [`python3 - <<'END' | ${command}`, ...program, "END", ""].join("\n");
-}
+export const tensorSnippets = (inputs) => ({
+  curl(url, needsKey) {
+    if (inputs.every(({ values, repeat }) => repeat === 1 || values.length * repeat <= MOST_VALUES_SPELT_OUT)) {
+      return curl(url, needsKey, requestBody(inputs));
+    }
+    const program = ["import json", ...pythonInputs(inputs), 'print(json.dumps({"inputs": inputs}))'];
+    return [`python3 - <<'END' | ${curlCommand(url, needsKey)}`, ...program, "END", ""].join("\n");
+  },
+  Python: (url, needsKey) => python(url, needsKey, [...pythonInputs(inputs), 'body = {"inputs": inputs}'],
+    ['for output in answer["outputs"]:', '    print(output["name"], output["shape"], output["data"])']),
+});
 
-export function python(url, inputs, needsKey) {
+/** For a body of strings and lists of them, whose JSON is also Python. */
+export const jsonSnippets = (body) => ({
+  curl: (url, needsKey) => curl(url, needsKey, JSON.stringify(body)),
+  Python: (url, needsKey) => python(url, needsKey, [`body = ${JSON.stringify(body, null, 4)}`], ["print(json.dumps(answer))"]),
+});
+
+const curlCommand = (url, needsKey) =>
+  `curl${needsKey ? ' -H "Authorization: Bearer $TRTSERVE_API_KEY"' : ""} '${url.replaceAll("'", "'\\''")}' --data-binary @-`;
+
+/** The body is a quoted here-document, in which the shell expands nothing, and which has no size limit. */
+const curl = (url, needsKey, json) => `${curlCommand(url, needsKey)} <<'END'\n${json}\nEND\n`;
+
+/** Goes between lines that make `body` and lines that print `answer`. */
+function python(url, needsKey, making, printing) {
   return [
     "import json",
     ...(needsKey ? ["import os"] : []),
@@ -33,8 +47,8 @@ export function python(url, inputs, needsKey) {
     "from urllib.error import HTTPError, URLError",
     "from urllib.request import Request, urlopen",
     "",
-    ...pythonInputs(inputs),
-    `request = Request(${JSON.stringify(url)}, json.dumps({"inputs": inputs}).encode())`,
+    ...making,
+    `request = Request(${JSON.stringify(url)}, json.dumps(body).encode())`,
     ...(needsKey ? ['request.add_header("Authorization", "Bearer " + os.environ["TRTSERVE_API_KEY"])'] : []),
     "try:",
     "    with urlopen(request) as response:",
@@ -43,8 +57,7 @@ export function python(url, inputs, needsKey) {
     '    sys.exit(f"HTTP {error.code}: {error.read().decode()}")',
     "except URLError as error:",
     '    sys.exit(f"{request.full_url} cannot be reached: {error.reason}")',
-    'for output in answer["outputs"]:',
-    '    print(output["name"], output["shape"], output["data"])',
+    ...printing,
     "",
   ].join("\n");
 }

@@ -1,6 +1,7 @@
 // What the page knows, and the polling that keeps it fresh.
 
 import { call, modelPath, read, session } from "./api.js";
+import { Tallies } from "./tally.js";
 import { Traffic } from "./traffic.js";
 
 export const LOG_BYTES = 200_000;
@@ -19,6 +20,7 @@ export const state = {
   signatures: new Map(),
   log: null,
   traffic: new Traffic(),
+  tallies: new Tallies(),
   redraw() {},
 };
 
@@ -68,6 +70,7 @@ export async function refresh({ all = true } = {}) {
       state.cache = cache || state.cache;
     }
     state.traffic.record(server, Date.now() / 1000);
+    state.tallies.record(state.models ?? [], server, Date.now() / 1000);
     Object.assign(state, { server, trouble: null });
     await Promise.all([refreshSelection(), state.uploadFields ?? readUploadFields()]);
   } catch (error) {

@@ -1,32 +1,29 @@
 // Try it, for tensors: a request that starts from the version's example, its answer, and the request as code.
 
 import { modelPath } from "./api.js";
+import { codeCard } from "./code-card.js";
 import { ranges, shape } from "./details.js";
 import { h } from "./dom.js";
-import { copy, save } from "./feedback.js";
-import { bytes, count, duration, sentence } from "./format.js";
+import { bytes, count, sentence } from "./format.js";
 import { button, card, note } from "./parts.js";
-import { curl, python } from "./snippets.js";
+import { tensorSnippets } from "./snippets.js";
 import { identity, state } from "./state.js";
 import { readAnswer, readInput, requestBody, shapeOfValues } from "./tensors.js";
 import { Trial } from "./trial.js";
 
 const VALUES_SHOWN = 48;
-const CODE_SHOWN = 4000;
 const LONGEST_EDITED = 20_000;
-const LANGUAGES = { curl, Python: python };
 const drafts = new Map();
-let language = "curl";
 
 /** `target` says how the version is called, as playground.js makes it. */
 export function tensorForm(version, { inputs }, target) {
   const draft = drafts.get(identity(version)) ?? startDraft(version, inputs);
   const path = (number) => `v2/${modelPath(target.name, number)}/infer`;
   const typed = draft.typed.flatMap((each) => [each.shape, each.values]);
-  const send = () => draft.trial.send({ path: path(target.number), body: requestBody(draft.inputs), typed, read });
+  const send = () => draft.trial.send({ path: path(target.number), body: requestBody(draft.inputs), typed, read: outputs });
   return [
-    h(".pair", requestCard(draft, target, send), draft.trial.answerCard(typed, outputs)),
-    target.canSend && codeCard(draft, new URL(path(target.isServing ? null : target.number), location.href)),
+    h(".pair", requestCard(draft, target, send), draft.trial.answerCard(typed, target)),
+    target.canSend && draft.inputs && codeCard(path(target.isServing ? null : target.number), tensorSnippets(draft.inputs), draft.code),
   ];
 }
 
@@ -93,45 +90,17 @@ function requestCard(draft, target, send) {
     h(".actions", target.hint && h("span.muted", target.hint), draft.trial.buttons(canSend))));
 }
 
-const read = (text, headers) =>
-  ({ text, timing: headers.get("server-timing"), fallback: headers.get("trtserve-fallback"), ...readAnswer(text, VALUES_SHOWN) });
-
-function outputs(answer) {
-  const spent = (stage) => duration(new RegExp(`${stage};dur=([\\d.]+)`).exec(answer.timing)?.[1] / 1000 || 0);
-  return [
-    answer.fallback && note("warn", "The request lay outside the engine's ranges, so the CPU answered it."),
-    answer.outputs.map((output) => {
-      const more = output.shape.reduce((product, size) => product * size, 1) - output.data.length;
-      return h(".tensor",
-        h("p", h("code.strong.wraps", output.name), h("span.muted", output.datatype, " ", shape(output.shape))),
-        h("pre.code.values", { tabindex: 0 }, output.data.map((value) => shown(value, output.datatype)).join(", "),
-          more > 0 && h("span.muted", ` and ${count(more, "more value")}`)));
-    }),
-    h(".actions",
-      h("span.muted", { role: "status" }, `Version ${answer.model_version} · waited ${spent("queue")} · ran ${spent("compute")}`),
-      button("Save as JSON", () => save(new Blob([answer.text]), `${answer.model_name}-answer.json`))),
-  ];
-}
+const outputs = (text) =>
+  readAnswer(text, VALUES_SHOWN).outputs.map((output) => {
+    const more = output.shape.reduce((product, size) => product * size, 1) - output.data.length;
+    return h(".tensor",
+      h("p", h("code.strong.wraps", output.name), h("span.muted", output.datatype, " ", shape(output.shape))),
+      h("pre.code.values", { tabindex: 0 }, output.data.map((value) => shown(value, output.datatype)).join(", "),
+        more > 0 && h("span.muted", ` and ${count(more, "more value")}`)));
+  });
 
 /** The server writes an FP32 with the digits of a double. This is the shortest that means the same. */
 function shown(value, datatype) {
   if (datatype !== "FP32" || value.length < 12) return value.length > 1000 ? `${value.slice(0, 1000)}…` : value;
   return [6, 7, 8, 9].map((digits) => Number(Number(value).toPrecision(digits))).find((short) => Math.fround(short) === Math.fround(value));
-}
-
-function codeCard(draft, url) {
-  if (!draft.inputs) return null;
-  url.username = url.password = "";
-  const code = (draft.code[`${language} ${url}`] ??= LANGUAGES[language](url.href, draft.inputs, state.server.needs_api_key));
-  const choose = (name) => () => {
-    language = name;
-    state.redraw();
-  };
-  return card("As code",
-    h(".actions",
-      h(".segments", Object.keys(LANGUAGES).map((name) =>
-        button(name, choose(name), { class: "small", "aria-pressed": String(name === language) }))),
-      button("Copy", () => copy(code, `as ${language}`), { class: "small" })),
-    h("pre.code", { tabindex: 0 }, code.slice(0, CODE_SHOWN),
-      code.length > CODE_SHOWN && h("span.muted", " … Copy takes all of it.")));
 }

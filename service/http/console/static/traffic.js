@@ -131,7 +131,8 @@ function figures(ratesByServer, isWanted) {
   const found = ratesByServer.flatMap((rates) => rates.filter(isWanted));
   const sum = (pick) => found.reduce((total, rate) => total + pick(rate), 0);
   const batches = sum((rate) => rate.batches * rate.requests);
-  const [p50, p95] = percentiles([0.5, 0.95], found.filter((rate) => rate.requests));
+  const [p50, p95] = percentiles([0.5, 0.95], found.filter((rate) => rate.requests)
+    .flatMap(({ latencies, requests }) => latencies.map(([seconds, share]) => [seconds, share * requests])));
   return {
     requests: sum((rate) => rate.requests),
     failures: sum((rate) => rate.failures),
@@ -141,11 +142,9 @@ function figures(ratesByServer, isWanted) {
   };
 }
 
-/** For each share, the shortest latency that this share of the requests did not exceed. */
-function percentiles(shares, rates) {
-  const weighed = rates
-    .flatMap(({ latencies, requests }) => latencies.map(([seconds, share]) => [seconds, share * requests]))
-    .sort(([a], [b]) => a - b);
+/** For each share, the shortest latency that this share of the requests did not exceed. Takes `[seconds, weight]`. */
+export function percentiles(shares, latencies) {
+  const weighed = latencies.toSorted(([a], [b]) => a - b);
   const total = weighed.reduce((sum, [, weight]) => sum + weight, 0);
   return shares.map((share) => {
     let reached = 0;

@@ -2,20 +2,20 @@
 
 import { consequences } from "./consequences.js";
 import { h } from "./dom.js";
-import { draftFor, optionText } from "./draft.js";
+import { TASK_OPTIONS, draftFor } from "./draft.js";
 import { chosenFiles, survey } from "./files.js";
 import { bytes, sentence } from "./format.js";
-import { badge, button, cancelButton, card, heading, note, progress } from "./parts.js";
+import { badge, button, cancelButton, card, heading, note, picker, progress } from "./parts.js";
 import { cancelUpload, sendUpload } from "./send-upload.js";
 import { route, state } from "./state.js";
 
 const SHOWN_FIRST = ["max_batch_size", "precision", "workspace"];
-/** The form itself shows the serving version's options, so it does not ask the server to fill them in. */
-const NOT_OFFERED = ["like_serving"];
+/** `serve` has a card of its own. The form shows the serving version's options, so the server need not fill them in. */
+const NOT_OFFERED = ["serve", "like_serving"];
 
 export function uploadPage() {
   const draft = draftFor(route().name);
-  const { faults, sending } = draft;
+  const [faults, { sending }] = [{ ...draft.advice, ...draft.faults }, draft];
   const onsubmit = (event) => {
     event.preventDefault();
     sendUpload(draft);
@@ -24,7 +24,7 @@ export function uploadPage() {
     heading(draft.target ? `New version of ${draft.target}` : "Upload a model",
       "It is built, checked against the original and warmed before it takes any request."),
     h("form.stack", { onsubmit, novalidate: true },
-      h("fieldset.stack", { disabled: Boolean(sending) }, filesCard(draft, faults), buildCard(draft, faults)),
+      h("fieldset.stack", { disabled: Boolean(sending) }, filesCard(draft, faults), buildCard(draft, faults), releaseCard(draft)),
       consequences(draft),
       draft.fault && note("bad", sentence(draft.fault)),
       h(".actions",
@@ -50,12 +50,14 @@ const faultOf = (field, faults) =>
   field in faults && h("p.fault", { id: `fault-${field}`, role: "alert" }, sentence(faults[field]));
 
 function filesCard(draft, faults) {
+  const { hub } = survey(draft.files);
   const add = (files) => draft.addFiles(chosenFiles(files));
   return card("Files", draft.isReading && h("span.muted", "Reading…"),
     picker("label.dropzone", "Model files", { multiple: true, ...described("model", faults) }, add,
       h("strong", "Drop a model here, or choose its files"),
-      h("span.muted", { id: "about-model" }, "An ONNX file and any weight files beside it, or the model's folder")),
+      h("span.muted", { id: "about-model" }, "An ONNX file and any weight files beside it, or a Hugging Face model's folder")),
     faultOf("model", faults),
+    hub?.isInexact && note("warn", `By its name, ${hub.main} is quantized or optimized, so its answers may differ from the model's own.`),
     fileList(draft, faults),
     faultOf("labels", faults),
     h(".actions",
@@ -65,14 +67,6 @@ function filesCard(draft, faults) {
       h("span.muted", "Samples are an .npz of real inputs, to verify and calibrate with. Labels name an output's classes, one a line.")));
 }
 
-function picker(selector, label, props, take, ...content) {
-  const onchange = ({ target }) => {
-    if (target.files.length) take([...target.files]);
-    target.value = "";
-  };
-  return h(selector, h("input.unseen", { type: "file", "aria-label": label, onchange, ...props }), content);
-}
-
 function fileList(draft, faults) {
   const sent = new Set(survey(draft.files).sent);
   const without = (list, item) => list.filter((other) => other !== item);
@@ -80,7 +74,7 @@ function fileList(draft, faults) {
     h("li", h("span.muted", kind), h("code.wraps", path), extra, h("span.muted", bytes(file.size)),
       button("Remove", remove, { class: "small", "aria-label": `Remove ${path}` }));
   return h("ul.files",
-    draft.files.map((each) => row("Model", each.path, each.file, () => draft.edit("model", { files: without(draft.files, each) }),
+    draft.files.toSorted((a, b) => sent.has(b) - sent.has(a)).map((each) => row("Model", each.path, each.file, () => draft.edit("model", { files: without(draft.files, each) }),
       !sent.has(each) && badge("quiet", "Unused, so not sent"))),
     draft.samples && row("Samples", draft.samples.name, draft.samples, () => draft.edit("model", { samples: null })),
     draft.labels.map((labels) => row("Labels", labels.file.name, labels.file, () => draft.change({ labels: without(draft.labels, labels) }),
@@ -97,16 +91,30 @@ function fileList(draft, faults) {
 function buildCard(draft, faults) {
   const { base, options } = draft;
   const offered = state.uploadFields?.filter(([name]) => !NOT_OFFERED.includes(name)) ?? [];
-  const more = offered.filter(([name]) => !SHOWN_FIRST.includes(name));
-  const field = ([name, schema]) => optionField(draft, name, schema, options[name] ?? optionText(name, schema.default), faults);
-  const set = more.filter(([name, schema]) => options[name]?.trim() && options[name] !== optionText(name, schema.default));
+  const isFirst = ([name]) => SHOWN_FIRST.includes(name) || (draft.mayHaveTask && TASK_OPTIONS.includes(name));
+  const more = offered.filter((each) => !isFirst(each));
+  const field = ([name, schema]) => optionField(draft, name, schema, options[name] ?? draft.defaultOf(name), faults);
+  const set = more.filter(([name]) => options[name]?.trim() && options[name] !== draft.defaultOf(name));
   return card("Build", base && h("span.muted", `Starts from the options of version ${base.version}`),
-    h(".fields", nameField(draft, faults), offered.filter(([name]) => SHOWN_FIRST.includes(name)).map(field)),
+    h(".fields", nameField(draft, faults), offered.filter(isFirst).map(field)),
     state.uploadFields
       ? h("details",
         h("summary", "More options", set.length > 0 && h("span.muted", ` · set: ${set.map(([name]) => name).join(", ")}`)),
         h(".fields", more.map(field)))
       : note("warn", "The build options have not been read from the server yet. They will appear here as soon as it answers."));
+}
+
+function releaseCard(draft) {
+  const choice = (serve, title, about) =>
+    h("label.choice",
+      h("input", {
+        type: "radio", name: "serve", checked: (draft.options.serve ?? "true") === serve,
+        onchange: () => draft.edit("serve", { edits: { ...draft.edits, serve } }),
+      }),
+      h("span", h("strong", title), " ", h("small.muted", about)));
+  return card("Once it is ready", null, h(".fields", { role: "radiogroup", "aria-label": "Once it is ready" },
+    choice("true", "Serve it", "It becomes the default, unless a version is pinned."),
+    choice("false", "Stage it", "It answers only by its number, until you promote it or try it as a canary.")));
 }
 
 const nameField = (draft, faults) =>
@@ -130,7 +138,11 @@ function optionField(draft, name, schema, value, faults) {
   };
   let control = h("input", props);
   if (schema.items) control = h("textarea", { ...props, rows: Math.min(value.split("\n").length, 6), placeholder: "One a line" });
-  if (schema.examples) control = h("select", { ...props, value: value || schema.default }, schema.examples.map((each) => h("option", each)));
+  if (schema.examples) {
+    const usual = draft.defaultOf(name);
+    control = h("select", { ...props, value: value || usual },
+      !usual && h("option", { value: "" }, "From the model's files"), schema.examples.map((each) => h("option", each)));
+  }
   return h(".field", { key: name },
     h("label", { for: props.id }, h("code", name)), control, faultOf(name, faults),
     h("small.muted", { id: `about-${name}` },
