@@ -22,7 +22,7 @@ export function canaryCard(model) {
       row(model, tally, tried, badge("busy", "Canary"), percent),
       row(model, tally, model.default, badge("good", "Default"), 100 - percent),
     ], { stacks: true }),
-    h("p.muted", `Both over the ${period(tally.seconds)} that this page has watched, with the requests that name a version.`,
+    h("p.muted", `Both over the ${period(tally.seconds)} that this page has watched. Requests that name a version count too.`,
       earlierFailures > 0 && ` Before that, version ${tried} failed ${count(earlierFailures, "request")} on this server.`));
 }
 

@@ -13,7 +13,7 @@ export function consequences(draft) {
   if (!base || model.read_only) return null;
   const lead = h("strong", `${model.name} exists, and this upload becomes its next version.`);
   return warnings([lead, " ", traffic(draft), !draft.target && " For a separate model, change the name."],
-    [...lostTask(draft), ...changedTensors(draft), ...changedOptions(draft), ...missingSamples(draft)].map(sentence));
+    [...changedTask(draft), ...changedTensors(draft), ...changedOptions(draft), ...missingSamples(draft)].map(sentence));
 }
 
 function traffic({ model, base, options }) {
@@ -23,10 +23,13 @@ function traffic({ model, base, options }) {
   return `All traffic will switch to it from version ${base.version} as soon as it is ready.`;
 }
 
-const lostTask = ({ base, mayHaveTask, options }) =>
-  base.engine?.task && (!mayHaveTask || options.task === "none")
-    ? [`it will take tensors alone, so requests of ${base.engine.task.takes === "text" ? "text" : "pictures"} will fail${mayHaveTask ? "" : "; give the model's whole folder to keep them"}`]
-    : [];
+function changedTask({ base, mayHaveTask, options }) {
+  const task = base.engine?.task;
+  if (!task) return [];
+  if (mayHaveTask && options.task !== "none") return task.kind === "embed" ? ["if its files differ, embeddings that callers have stored may no longer compare"] : [];
+  const fix = mayHaveTask ? "" : "; give the model's whole folder to keep them";
+  return [`it will take tensors alone, so requests of ${task.takes === "text" ? "text" : "pictures"} will fail${fix}`];
+}
 
 /** A task's build adds tensors to the graph's own, so only the server can compare those. */
 function changedTensors({ files, base, mayHaveTask }) {
@@ -51,5 +54,8 @@ function changedOptions(draft) {
   });
 }
 
-const missingSamples = ({ base, samples }) =>
-  base.verification?.samples === "real" && !samples ? [`version ${base.version} had samples, which are not carried over`] : [];
+/** A task's report does not tell built-in samples from the user's own. */
+function missingSamples({ base, samples }) {
+  if (base.verification?.samples !== "real" || samples) return [];
+  return [base.engine.task ? `any samples that you gave version ${base.version} are not carried over` : `version ${base.version} had samples, which are not carried over`];
+}
