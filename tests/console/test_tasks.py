@@ -2,10 +2,12 @@
 
 import base64
 import json
+import re
 import shutil
 
 import pytest
 
+from converters import model_files
 from converters.model_files import choose_graph, companions_among, shards_among
 from tests.console.conftest import IS_FIREFOX, PHONE
 from tests.tasks import folders
@@ -169,16 +171,19 @@ def test_the_console_picks_a_repositorys_files_as_the_server_does(console, serve
         *("preprocessor_config.json", "2_Dense/model.safetensors", "2_Dense/pytorch_model.bin"),
         *("onnx/config.json", "openvino/openvino_model.bin", "flax_model.msgpack", "README.md"),
     ]
+    source = server.http.get("/console/hub-files.js").text.replace("\\/", "/")
+    for pattern in (each for each in vars(model_files).values() if isinstance(each, re.Pattern)):
+        assert pattern.pattern.removeprefix(".*") in source, "copy this pattern to hub-files.js"
     page = console.open(server.url, token=None)
     script = "async (paths) => (await import('/console/hub-files.js')).hubFiles(paths)"
     for root, more in (
-        ("", ["model.safetensors", "tokenizer.json", "onnx/model_quantized.onnx"]),
+        ("", ["model.safetensors", "Tokenizer.JSON", "onnx/model_quantized.onnx"]),
         ("outer/", ["model.safetensors", "onnx/Model.onnx", *shards]),
         ("", [*shards, "encoder.onnx"]),
-        ("", ["encoder.onnx", "encoder_q4.onnx", "onnx/model_O2.onnx", "onnx/model_fp16.onnx"]),
+        ("", ["encoder.onnx", "encoder_q4.onnx", "onnx/model_O2.onnx", "model_optimized.onnx"]),
     ):
         names = common + more
         main = choose_graph(names, "here")
-        others = companions_among(names) + shards_among(names) * (main == shards[0])
+        others = [*companions_among(names).values()] + shards_among(names) * (main == shards[0])
         found = page.evaluate(script, [root + name for name in names])
         assert (found["main"], {*found["others"]}) == (root + main, {root + name for name in others})

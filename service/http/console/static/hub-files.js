@@ -1,11 +1,11 @@
 // Which files of a Hugging Face folder make up its model, by their names. It follows converters/model_files.py.
 
-const IN_ROOT = /^((config|config_sentence_transformers|modules|sentence_[\w-]+_config|preprocessor_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt)$/;
-const IN_MODULE = /^\d+_\w+\/(config\.json|model\.safetensors)$/;
-const SENTENCEPIECE = /^(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model$/;
+const IN_ROOT = /^((config|config_sentence_transformers|modules|sentence_[\w-]+_config|preprocessor_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt)$/i;
+const IN_MODULE = /^\d+_\w+\/(config\.json|model\.safetensors)$/i;
+const SENTENCEPIECE = /^(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model$/i;
 const SHARD = /^model-\d+-of-\d+\.safetensors$/;
 const PICKLE = /\.(bin|pt|pth|ckpt|pkl)$/;
-const INEXACT = /quant|int[48]|bnb4|fp(8|16)|bf16|(?<![a-z0-9])(q[248]|o[1-4]|awq|gptq)(?![0-9])/i;
+const INEXACT = /quant|optimi[sz]ed|int[48]|[48].?bit|bnb4|fp8|(fp|bf|float)16|(?<![a-z0-9])(q[248]|[iu]8|f16|half|qdq|o[1-4]|awq|gptq)(?![0-9])/i;
 const [SAFETENSORS, INDEX] = ["model.safetensors", "model.safetensors.index.json"];
 
 /**
@@ -21,7 +21,8 @@ export function hubFiles(paths) {
   const names = [...byName.keys()];
   const graphs = names.filter((name) => /\.onnx$/i.test(name));
   const main = chooseMain(names, graphs);
-  const kinds = [IN_ROOT, IN_MODULE, !byName.has("tokenizer.json") && SENTENCEPIECE, main === INDEX && SHARD].filter(Boolean);
+  const hasTokenizer = names.some((name) => name.toLowerCase() === "tokenizer.json");
+  const kinds = [IN_ROOT, IN_MODULE, !hasTokenizer && SENTENCEPIECE, main === INDEX && SHARD].filter(Boolean);
   return {
     root,
     main: byName.get(main),
