@@ -131,9 +131,10 @@ def test_pictures_are_chosen_pasted_and_dropped(console, server, tmp_path):
 def test_a_build_that_wants_pooling_leads_to_it_and_the_next_version_keeps_it(
     console, server, tmp_path, relu
 ):
-    folder = folders.embedder(
-        tmp_path / "bare", {"modules.json": None, "pytorch_model.bin": "?"}, "model.onnx"
+    changes = (
+        dict.fromkeys(folders.EMBEDDER_FILES) | folders.text_files("BertModel") | {"pytorch_model.bin": "?"}
     )
+    folder = folders.embedder(tmp_path / "bare", changes, "model.onnx")
     shutil.rmtree(folder / "1_Pooling")
     page = console.open(server.url, "upload/bare")
     page.get_by_label("Model files").set_input_files(list(folder.iterdir()))

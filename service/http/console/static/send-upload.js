@@ -93,7 +93,7 @@ export function correctUpload({ name, version, options, staged, error }) {
   const { files = [], samples = null, labels = [] } = sentDrafts.get(`${name}/${version}`) ?? {};
   const sent = { ...options, serve: !staged };
   const edits = Object.fromEntries(state.uploadFields?.map(([field]) => [field, optionText(field, sent[field])]) ?? []);
-  const asked = [...error.matchAll(/\bset `(\w+)`/g)].map(([, field]) => field).find((field) => Object.hasOwn(edits, field));
+  const asked = [...error.matchAll(/\bset `(\w+)`/gi)].map(([, field]) => field).find((field) => Object.hasOwn(edits, field));
   const draft = draftFor(name);
   if (!draft.sending) draft.change({ files, samples, labels, edits, refusals: {}, advice: asked ? { [asked]: error } : {}, fault: null });
   addEventListener("hashchange", showFirstFault, { once: true });
