@@ -4,6 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,7 +19,7 @@ from engines.task_spec import ImageSpec, TaskKind
 from engines.tasks.answers import Label, check_finite, scores_of, shortened, top_labels
 from engines.tasks.pieces import Pieces, joined
 from engines.tasks.task import Task, as_original, as_scaled, open_task, scales_pixels
-from engines.tasks.text import TextEncoder, TextOptions, check_text, check_texts, text_tensors
+from engines.tasks.text import TextEncoder, TextOptions, Texts
 
 Entry: TypeAlias = str | bytes | os.PathLike[str]
 """A sentence or, for a model of images, a picture's path or the bytes of its file."""
@@ -116,18 +117,12 @@ class Session:
         options: TextOptions,
         query: str | None,
     ) -> _Rows:
-        texts = [entry for entry in entries if isinstance(entry, str)]
-        if len(texts) < len(entries):
+        strings = [entry for entry in entries if isinstance(entry, str)]
+        if len(strings) < len(entries):
             raise InputError(f"the model takes text, so every entry of `{field}` must be a str")
-        prompt, query_ids = encoder.prompt(options), None
-        check_texts(texts, field, prompt)
-        if query is not None:
-            check_text(query, "`query`")
-            prompt, (query_ids,) = "", encoder.split([prompt + query])
-        rows = encoder.rows(texts, range(len(texts)), field, options, prompt, query_ids)
-        return [len(row.ids) for row in rows], lambda indexes: text_tensors(
-            rows, indexes, field, self.signature
-        )
+        texts = Texts(encoder, strings, field, options, query)
+        texts.tokenize_to(len(strings))
+        return texts.lengths, partial(texts.tensors, signature=self.signature)
 
     def _run(self, inputs: Tensors) -> Tensors:
         with self._lock:

@@ -1,7 +1,7 @@
 """Tokenizes sentences and pairs of sentences, and truncates them as transformers does."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -64,7 +64,7 @@ class TextEncoder:
         if options.prompt is not None:
             if options.prompt_name is not None:
                 raise InputError("give `prompt` or `prompt_name`, not both")
-            check_text(options.prompt, "`prompt`")
+            _check_text(options.prompt, "`prompt`")
             return options.prompt
         if options.prompt_name is None:
             return self._spec.default_prompt
@@ -78,19 +78,6 @@ class TextEncoder:
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """Returns each text's ids, whole and with no special tokens. Other threads run meanwhile."""
         return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def rows(
-        self,
-        texts: Sequence[str],
-        indexes: range,
-        field: str,
-        options: TextOptions,
-        prompt: str,
-        query: list[int] | None,
-    ) -> list[Tokens]:
-        """Returns the rows for some of a request's texts, each after the prompt or paired with the query."""
-        found = zip(indexes, self.split([prompt + texts[index] for index in indexes]), strict=True)
-        return [self.row(ids, options, f"{field}[{index}]", query) for index, ids in found]
 
     def row(self, ids: list[int], options: TextOptions, label: str, query: list[int] | None = None) -> Tokens:
         """Returns the row for a text, or for a query and a document. Errors call the text by `label`."""
@@ -128,7 +115,64 @@ class TextEncoder:
         return parts
 
 
-def check_texts(texts: Sequence[str], field: str, prompt: str = "") -> None:
+class Texts:
+    """A request's texts, checked against the limits and then tokenized a few at a time, by one thread at a time."""
+
+    def __init__(
+        self, encoder: TextEncoder, texts: Sequence[str], field: str, options: TextOptions, query: str | None
+    ) -> None:
+        """With a query, each text is a document that is paired with it. Errors call the list by `field`."""
+        self._encoder, self._texts, self._field, self._options = encoder, texts, field, options
+        self._prompt, self._query = encoder.prompt(options), None
+        _check_texts(texts, field, self._prompt)
+        if query is not None:
+            _check_text(query, "`query`")
+            self._prompt, self._query = "", self._prompt + query
+        self._query_ids: list[int] | None = None
+        self._rows: list[Tokens] = []
+
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens in each row that has been tokenized."""
+        return [len(row.ids) for row in self._rows]
+
+    def turns(self, max_characters: float) -> Iterator[tuple[int, int]]:
+        """Cuts the texts into stretches of about that size. Yields where each ends, and its characters."""
+        characters = len(self._query or "")
+        for end, text in enumerate(self._texts, 1):
+            characters += len(self._prompt) + len(text)
+            if characters >= max_characters or end == len(self._texts):
+                yield end, characters
+                characters = 0
+
+    def tokenize_to(self, end: int) -> None:
+        encoder, start = self._encoder, len(self._rows)
+        if self._query is not None and self._query_ids is None:
+            (self._query_ids,) = encoder.split([self._query])
+        for index, ids in enumerate(
+            encoder.split([self._prompt + text for text in self._texts[start:end]]), start
+        ):
+            self._rows.append(encoder.row(ids, self._options, f"{self._field}[{index}]", self._query_ids))
+
+    def tensors(self, indexes: Sequence[int], signature: Signature) -> Tensors:
+        """Returns a model's inputs for the rows with these indexes, which have one length."""
+        tensors, rows = {}, [self._rows[index] for index in indexes]
+        for spec in signature.inputs:
+            if spec.name == "attention_mask":
+                tensors[spec.name] = np.ones((len(rows), len(rows[0].ids)), spec.type.dtype)
+            else:
+                values = [row.ids if spec.name == "input_ids" else row.type_ids for row in rows]
+                tensors[spec.name] = np.array(values, spec.type.dtype)
+        try:
+            signature.check(tensors)
+        except InputError as error:
+            for index in indexes if len(indexes) > 1 else ():  # Raises for the row that is at fault.
+                self.tensors([index], signature)
+            raise InputError(f"{self._field}[{indexes[0]}] does not fit the model: {error}") from None
+        return tensors
+
+
+def _check_texts(texts: Sequence[str], field: str, prompt: str) -> None:
     """Raises InputError for texts that are past a limit, or are not text. This tokenizes nothing."""
     if not 0 < len(texts) <= MAX_TEXTS:
         raise wrong_count(len(texts), field)
@@ -138,14 +182,14 @@ def check_texts(texts: Sequence[str], field: str, prompt: str = "") -> None:
             "request"
         )
     for index, text in enumerate(texts):
-        check_text(text, f"{field}[{index}]")
+        _check_text(text, f"{field}[{index}]")
 
 
 def wrong_count(count: int, field: str) -> InputError:
     return InputError(f"`{field}` has {count:,} entries; send from 1 to {MAX_TEXTS:,} in a request")
 
 
-def check_text(text: str, label: str) -> None:
+def _check_text(text: str, label: str) -> None:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError(
             f"{label} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; shorten it"
@@ -155,24 +199,6 @@ def check_text(text: str, label: str) -> None:
             f"{label} has half of a UTF-16 pair at character {found.start()}, as when an emoji is cut in two; "
             "cut text between whole characters"
         )
-
-
-def text_tensors(rows: Sequence[Tokens], indexes: Sequence[int], field: str, signature: Signature) -> Tensors:
-    """Returns a model's inputs for the rows with these indexes, which have one length."""
-    tensors, chosen = {}, [rows[index] for index in indexes]
-    for spec in signature.inputs:
-        if spec.name == "attention_mask":
-            tensors[spec.name] = np.ones((len(chosen), len(chosen[0].ids)), spec.type.dtype)
-        else:
-            values = [row.ids if spec.name == "input_ids" else row.type_ids for row in chosen]
-            tensors[spec.name] = np.array(values, spec.type.dtype)
-    try:
-        signature.check(tensors)
-    except InputError as error:
-        for index in indexes if len(indexes) > 1 else ():  # Raises for the row that is at fault.
-            text_tensors(rows, [index], field, signature)
-        raise InputError(f"{field}[{indexes[0]}] does not fit the model: {error}") from None
-    return tensors
 
 
 def _cut(ids: list[int], count: int, side: Side) -> list[int]:

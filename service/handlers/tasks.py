@@ -13,7 +13,7 @@ from engines.datatypes import Array
 from engines.task_spec import TaskKind, TaskSpec
 from engines.tasks.answers import check_dimensions, check_finite
 from engines.tasks.task import Task
-from engines.tasks.text import TextOptions
+from engines.tasks.text import TextOptions, Texts
 from service.errors import RequestError
 from service.handlers.infer import Inference
 from service.handlers.task_models import TaskModels
@@ -117,14 +117,8 @@ class Tasks:
                 raise RequestError(
                     f"model {name!r} takes text, and {request.field}[{index}] is a picture; send text"
                 )
-            return await self._preparer.texts(
-                task.encoder,
-                served.model.signature,
-                request.texts,
-                request.field,
-                request.options,
-                request.query,
-            )
+            texts = Texts(task.encoder, request.texts, request.field, request.options, request.query)
+            return await self._preparer.texts(texts, served.model.signature)
         assert task.spec.image is not None
         if request.modality == "text":
             raise RequestError(

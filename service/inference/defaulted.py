@@ -8,23 +8,16 @@ import numpy as np
 from engines.datatypes import Array, Tensors
 from engines.errors import InputError
 from engines.signature import InputSpec
-from service.inference.model import Done, Handle, Model
+from service.inference.model import Done, Handle, Model, ModelWrapper
 from service.inference.request import InferRequest
 
 
-class DefaultedModel:
+class DefaultedModel(ModelWrapper):
     """A Model that completes each request for the model inside, which needs every input."""
 
     def __init__(self, inner: Model, defaults: Tensors) -> None:
-        self.signature = inner.signature
-        self._inner, self._defaults = inner, defaults
-
-    @property
-    def waiting(self) -> int:
-        return self._inner.waiting
-
-    def check_room(self, size_bytes: int) -> None:
-        self._inner.check_room(size_bytes)
+        super().__init__(inner, inner.signature)
+        self._defaults = defaults
 
     def submit(self, request: InferRequest, done: Done) -> Handle | None:
         sent, signature = request.inputs, self._inner.signature
@@ -47,9 +40,6 @@ class DefaultedModel:
                 ) from None
         key = tuple(_contents(sent.get(name)) for name in self._defaults) if signature.batching else None
         return self._inner.submit(replace(request, inputs=inputs, batch_key=key), done)
-
-    def abandon(self, reason: str) -> None:
-        self._inner.abandon(reason)
 
 
 def _with_rows(default: Array, spec: InputSpec, rows: dict[str | None, int]) -> Array:

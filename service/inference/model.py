@@ -44,6 +44,23 @@ class Model(Protocol):
         """Fails every unanswered request, and every later one, with UnavailableError."""
 
 
+class ModelWrapper:
+    """The base of a Model that only changes requests or answers, and leaves queueing to the one inside."""
+
+    def __init__(self, inner: Model, signature: Signature) -> None:
+        self._inner, self.signature = inner, signature
+
+    @property
+    def waiting(self) -> int:
+        return self._inner.waiting
+
+    def check_room(self, size_bytes: int) -> None:
+        self._inner.check_room(size_bytes)
+
+    def abandon(self, reason: str) -> None:
+        self._inner.abandon(reason)
+
+
 async def infer(model: Model, request: InferRequest) -> InferResult:
     """Submits a request and returns its result. The request is cancelled if the awaiting task is."""
     return await outcome_of(partial(model.submit, request))

@@ -12,7 +12,7 @@ from msgspec import structs
 from engines.datatypes import Tensors
 from engines.errors import DeviceError, InputError
 from service.errors import UnavailableError
-from service.inference.model import Done, Handle, Model, infer
+from service.inference.model import Done, Handle, Model, ModelWrapper, infer
 from service.inference.request import InferRequest, InferResult
 
 _ROOM_POLL_S = 0.002
@@ -20,25 +20,18 @@ _PIECES_AT_ONCE = 3
 """Enough to keep a GPU's two slots busy. More would only make other callers wait."""
 
 
-class PiecewiseModel:
+class PiecewiseModel(ModelWrapper):
     """A Model that takes up to `max_rows` rows. The inner model's rows must be proved independent."""
 
     def __init__(self, inner: Model, max_rows: int) -> None:
-        self._inner, signature = inner, inner.signature
+        signature = inner.signature
         self._min_rows = max(spec.dims[0].min for spec in signature.inputs)
         self._batch_rows = min(spec.dims[0].max for spec in signature.inputs)
         inputs = tuple(
             structs.replace(spec, dims=(structs.replace(spec.dims[0], max=max_rows), *spec.dims[1:]))
             for spec in signature.inputs
         )
-        self.signature = structs.replace(signature, inputs=inputs)
-
-    @property
-    def waiting(self) -> int:
-        return self._inner.waiting
-
-    def check_room(self, size_bytes: int) -> None:
-        self._inner.check_room(size_bytes)
+        super().__init__(inner, structs.replace(signature, inputs=inputs))
 
     def submit(self, request: InferRequest, done: Done) -> Handle | None:
         counts = {len(array) for array in request.inputs.values()}
@@ -53,9 +46,6 @@ class PiecewiseModel:
             )
         cuts = [rows * number // pieces for number in range(pieces + 1)]
         return _Pieces(self._inner, request, cuts, done)
-
-    def abandon(self, reason: str) -> None:
-        self._inner.abandon(reason)
 
 
 class _Pieces:

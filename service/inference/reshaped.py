@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from engines.errors import TrtserveError
 from engines.signature import Signature
-from service.inference.model import Done, Handle, Model
+from service.inference.model import Done, Handle, Model, ModelWrapper
 from service.inference.request import InferRequest, InferResult
 
 T = TypeVar("T")
@@ -74,21 +74,12 @@ class Reshapes:
         return done(replace(outcome, outputs=outputs))
 
 
-class ReshapedModel:
+class ReshapedModel(ModelWrapper):
     """A Model that shows callers the signature of a Triton config, and reshapes tensors for the model inside."""
 
     def __init__(self, inner: Model, signature: Signature, reshapes: Reshapes) -> None:
-        self.signature, self._inner, self._reshapes = signature, inner, reshapes
-
-    @property
-    def waiting(self) -> int:
-        return self._inner.waiting
-
-    def check_room(self, size_bytes: int) -> None:
-        self._inner.check_room(size_bytes)
+        super().__init__(inner, signature)
+        self._reshapes = reshapes
 
     def submit(self, request: InferRequest, done: Done) -> Handle | None:
         return self._inner.submit(*self._reshapes.around(request, done))
-
-    def abandon(self, reason: str) -> None:
-        self._inner.abandon(reason)

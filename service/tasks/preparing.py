@@ -1,7 +1,7 @@
 """Tokenizes text and decodes pictures on threads, a little of each request at a time."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,13 +11,13 @@ from engines.datatypes import Tensors
 from engines.signature import Signature
 from engines.task_spec import ImageSpec
 from engines.tasks.pieces import joined
-from engines.tasks.text import TextEncoder, TextOptions, check_text, check_texts, text_tensors
+from engines.tasks.text import Texts
 
 T = TypeVar("T")
 
 _MAX_THREADS = 8
 _CHARACTERS_IN_A_TURN = 32 << 10
-_MAX_INLINE_BYTES = 512
+_MAX_INLINE_CHARACTERS = 512
 """A lone text this short is tokenized on the event loop, since the hop to a thread would cost as much."""
 _TOKENS_LIKE_AN_IMAGE = 256
 
@@ -41,37 +41,18 @@ class Preparer:
         self._long_text_threads = ThreadPoolExecutor(max(self._thread_count // 2, 1), "long-texts")
         self._image_threads = ThreadPoolExecutor(self._thread_count, "images")
 
-    async def texts(
-        self,
-        encoder: TextEncoder,
-        signature: Signature,
-        texts: Sequence[str],
-        field: str,
-        options: TextOptions,
-        query: str | None = None,
-    ) -> Rows:
-        """With a query, each text is a document that is paired with it. Errors call the list by `field`."""
-        prompt, query_ids = encoder.prompt(options), None
-        check_texts(texts, field, prompt)
-        if query is not None:
-            check_text(query, "`query`")
-            (query_ids,) = await _on(self._threads_for(len(prompt + query)), encoder.split, [prompt + query])
-            prompt = ""
-        if len(texts) == 1 and len((prompt + texts[0]).encode()) <= _MAX_INLINE_BYTES:
-            rows = encoder.rows(texts, range(1), field, options, prompt, query_ids)
-        else:
-            rows = []
-            for turn in _turns(texts, len(prompt)):
-                threads = self._threads_for(sum(len(prompt) + len(texts[index]) for index in turn))
-                rows += await _on(threads, encoder.rows, texts, turn, field, options, prompt, query_ids)
+    async def texts(self, texts: Texts, signature: Signature) -> Rows:
+        for end, characters in texts.turns(_CHARACTERS_IN_A_TURN):
+            if characters <= _MAX_INLINE_CHARACTERS:
+                texts.tokenize_to(end)
+                continue
+            is_long = characters >= 2 * _CHARACTERS_IN_A_TURN
+            await _on(self._long_text_threads if is_long else self._text_threads, texts.tokenize_to, end)
 
         async def tensors(indexes: list[int]) -> Tensors:
-            return text_tensors(rows, indexes, field, signature)
+            return texts.tensors(indexes, signature)
 
-        return Rows([len(row.ids) for row in rows], tensors)
-
-    def _threads_for(self, characters: int) -> ThreadPoolExecutor:
-        return self._text_threads if characters < 2 * _CHARACTERS_IN_A_TURN else self._long_text_threads
+        return Rows(texts.lengths, tensors)
 
     async def images(self, spec: ImageSpec, files: Sequence[bytes], field: str) -> Rows:
         """Checks every header now. A picture is decoded only when its turn to run comes."""
@@ -102,13 +83,3 @@ async def _gathered(work: Sequence[Awaitable[T]]) -> list[T]:
 
 def _on(threads: ThreadPoolExecutor, function: Callable[..., T], *arguments: object) -> Awaitable[T]:
     return asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
-
-
-def _turns(texts: Sequence[str], prompt_characters: int) -> Iterator[range]:
-    """Cuts the indexes into stretches that each take a thread a few milliseconds."""
-    start = characters = 0
-    for end, text in enumerate(texts, 1):
-        characters += prompt_characters + len(text)
-        if characters >= _CHARACTERS_IN_A_TURN or end == len(texts):
-            yield range(start, end)
-            start, characters = end, 0

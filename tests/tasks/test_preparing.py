@@ -47,9 +47,8 @@ def test_truncation_is_the_tokenizers_own(tokenizer_file, query, text, max_token
 
     encoder = TextEncoder(tokenizer_file, TextSpec(max_tokens, side))
     query_ids = None if query is None else encoder.split([query])[0]
-    assert encoder.rows([text], range(1), "input", TextOptions(), "", query_ids) == [
-        (expected.ids, expected.type_ids)
-    ]
+    row = encoder.row(encoder.split([text])[0], TextOptions(), "it", query_ids)
+    assert row == (expected.ids, expected.type_ids)
 
 
 @pytest.mark.parametrize(
