@@ -14,7 +14,7 @@ PYTEST := -m pytest -q -n 3 --dist loadfile
 # A GPU host may have no network, so gpu-check installs nothing and takes whichever Python is at hand.
 HOST_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test test-cpu test-simulated lint bench firefox-check triton-check task-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
+.PHONY: run test test-cpu test-simulated test-slow lint bench firefox-check triton-check task-check deploy-check versions-check legacy-check soak conformance zoo gpu-check
 
 run: $(VENV)/.installed $(addprefix $(VENV)/.extra-,$(EXTRAS)) $(EXAMPLE)
 	$(BIN)/trtserve serve "$(MODEL)" --data-dir .trtserve $(FLAGS)
@@ -22,10 +22,14 @@ run: $(VENV)/.installed $(addprefix $(VENV)/.extra-,$(EXTRAS)) $(EXAMPLE)
 test: test-cpu test-simulated
 
 test-cpu: $(VENV)/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) -m "not gpu and not simulated and not deploy and not published and not references"
+	CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) -m "not gpu and not simulated and not deploy and not published and not references and not slow"
 
 test-simulated: $(VENV)/.dev
-	GPU_SIM_TENSORRT=1 $(BIN)/python -m tests.gpu_sim python $(PYTEST) -m "gpu or simulated"
+	GPU_SIM_TENSORRT=1 $(BIN)/python -m tests.gpu_sim python $(PYTEST) -m "(gpu or simulated) and not slow"
+
+test-slow: $(VENV)/.dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python $(PYTEST) -m "slow and not simulated"
+	GPU_SIM_TENSORRT=1 $(BIN)/python -m tests.gpu_sim python $(PYTEST) -m "slow and simulated"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from onnx import ModelProto, ValueInfoProto
 
 from converters.build.distance import with_distance
 from converters.build.fitting import build_to_fit
+from converters.build.staging import stage_model
 from converters.build.steps import open_original
 from converters.child import report_progress
 from converters.files.read import load_model
@@ -19,7 +20,6 @@ from converters.job import Job
 from converters.recipe import Recipe
 from converters.report import segment_report, tensorrt_share
 from converters.source import Source
-from converters.tasks.stage import stage_model
 from engines.datatypes import BY_ONNX_CODE
 
 

@@ -24,6 +24,7 @@ from converters.build.prepared import Prepared
 from converters.build.quantize import judged_samples, quantization_notes
 from converters.build.repair import BATCH_REPAIR
 from converters.build.rewrite import rewrite
+from converters.build.staging import stage_model
 from converters.child import gpu_turn, report_progress
 from converters.errors import ConversionError, TooLargeError
 from converters.files.read import weight_locations
@@ -41,7 +42,6 @@ from converters.repairs.opset import upgrade_opset
 from converters.repairs.rewritten import Rewritten
 from converters.report import Verification
 from converters.split.unrunnable import unrunnable_error
-from converters.tasks.stage import stage_model
 from converters.verify import Judge, verify
 from engines.cuda.budget import usable_bytes
 from engines.footprint import activations_outgrow

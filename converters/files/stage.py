@@ -6,6 +6,7 @@ nor ONNX Runtime ever follows a path that the model chose.
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,12 +16,24 @@ from converters.errors import ConversionError
 from converters.files.read import external_fields, load_model
 from converters.graph.walk import all_tensors, name_nodes, prune, sort_nodes, weight_names
 from converters.source import Source, content_digest, lookalike
-from engines.datatypes import BY_ONNX_CODE, Array
+from engines.datatypes import BY_ONNX_CODE, Array, Tensors
+from engines.task_spec import TaskSpec
 
 _WEIGHTS = "weights.bin"
 INLINE_BYTES = 4096
 _ALIGNMENT = 64
 _CHUNK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A staged graph, with what its build needs beside it."""
+
+    model: ModelProto
+    samples: Tensors | None
+    """The user's, or else the task's examples."""
+    task: TaskSpec | None = None
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
 
 def stage(source: Source, directory: Path) -> ModelProto:

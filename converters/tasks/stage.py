@@ -1,7 +1,6 @@
 """Stages a model for a build: exports it if need be, and adds to its graph what its task needs."""
 
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,8 @@ from onnx import ModelProto
 from tokenizers import Tokenizer
 
 from converters.errors import TaskError
-from converters.files.stage import check_unchanged, stage
+from converters.files.stage import Staged, check_unchanged, stage
 from converters.graph.walk import opset, sort_nodes
-from converters.probe.samples import read_samples
 from converters.recipe import EIGHT_BITS, Recipe
 from converters.repairs.opset import upgrade_opset
 from converters.source import Source
@@ -30,21 +28,9 @@ from engines.tasks.text import TextEncoder
 _OLDEST_OPSET = 11
 
 
-@dataclass(frozen=True)
-class Staged:
-    model: ModelProto
-    samples: Tensors | None
-    """The user's, or else the task's examples."""
-    task: TaskSpec | None = None
-    labels: dict[str, list[str]] = field(default_factory=dict)
-
-
-def stage_model(source: Source, recipe: Recipe, directory: Path) -> Staged:
-    """Like `stage`, for a source of any kind. The tokenizer of a model of text is left in the directory."""
+def stage_with_task(source: Source, recipe: Recipe, samples: Tensors | None, directory: Path) -> Staged:
+    """Like `stage`, for a source with companions. The tokenizer of a model of text is left in the directory."""
     files = Companions(source.companions)
-    samples = read_samples(source.samples) if source.samples else None
-    if not source.companions:
-        return Staged(stage(source, directory), samples)
     reading = None if recipe.task == "none" else read_task(files, recipe)
     with tempfile.TemporaryDirectory(dir=directory) as name:
         if source.framework == "onnx":

@@ -230,6 +230,7 @@ def tokens(seed, rows, length):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "most_mb", "least_cosine"), [("fp16", 55, 0.9999), ("int8", 55, 0.98)])
 def test_minilm_is_small_and_holds_on_new_inputs(minilm, data_dir, samples, precision, most_mb, least_cosine):
     options = {}

@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from fastapi.routing import iter_route_contexts
 
 from service.http.infer_head import INFERENCE_PATHS
+from service.http.routes.tasks import TASK_PATHS
 from tests.server import TOKEN
 from tests.service import wire
 from tests.service.hosting import HOSTINGS, KEY, PLAIN, HostedApp, Hosting
@@ -17,12 +18,21 @@ OPEN = {
     "/",
     "/console/{name}",
     "/docs",
+    "/health",
     "/openapi.json",
     "/v2/health/live",
     "/v2/health/ready",
 }
 TAKE_THE_API_KEY = {
+    "/embed",
+    "/embeddings",
     "/metrics",
+    "/rerank",
+    "/v1/classify",
+    "/v1/embeddings",
+    "/v1/models",
+    "/v1/models/{name}",
+    "/v1/rerank",
     "/v2",
     "/v2/models/stats",
     "/v2/models/{name}",
@@ -36,6 +46,7 @@ TAKE_THE_API_KEY = {
     "/v2/models/{name}/versions/{version}/ready",
     "/v2/models/{name}/versions/{version}/stats",
     "/v2/repository/index",
+    "/v2/rerank",
 }
 """Every route in neither set needs the admin token."""
 
@@ -53,9 +64,9 @@ def apps(tmp_path_factory):
 
 
 def methods_by_path(app):
-    found = defaultdict(set, {path: {"POST"} for path in INFERENCE_PATHS})
+    found = defaultdict(set, {path: {"POST"} for path in (*INFERENCE_PATHS, *TASK_PATHS)})
     for route in iter_route_contexts(app.api.routes):
-        found[route.path] |= route.methods
+        found[route.path_format] |= route.methods
     return found
 
 
@@ -84,7 +95,7 @@ def test_every_route_admits_only_the_callers_in_the_table(apps, hosting, api_key
             if token not in admitted_tokens(path, api_key):
                 assert reply.status_code == 401 and reply.headers["www-authenticate"] == "Bearer", case
                 needed = "API key" if path in TAKE_THE_API_KEY else "admin token"
-                assert method == "HEAD" or needed in reply.json()["error"], case
+                assert method == "HEAD" or needed in str(reply.json()["error"]), case
             elif method == "HEAD" and "GET" in routes[path] and reply.status_code != 405:
                 assert reply.status_code in (200, 400, 404), (
                     case

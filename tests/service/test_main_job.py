@@ -95,6 +95,7 @@ def test_a_generated_encoder_on_the_gpu(tmp_path, data_dir, adapter):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.simulated
 def test_minilm_on_the_simulated_gpu(minilm, data_dir):
     # The simulation computes on the CPU, where verifying a batch of 64 x 512 tokens takes minutes.

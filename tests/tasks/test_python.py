@@ -1,15 +1,18 @@
 """Tasks through `trtserve.convert` and `trtserve.load`, and the graphs that are added for them."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import trtserve
+from converters.build.staging import stage_model
 from converters.files.folder import read_given
 from converters.files.stage import save_graph
 from converters.recipe import Recipe
 from converters.tasks import exporting
-from converters.tasks.stage import stage_model
 from tests.tasks import folders
 from tests.tasks.folders import DENSE, HEAD, ids_of, modules, states, unit
 
@@ -103,6 +106,14 @@ def test_what_could_not_take_every_text_is_refused(tmp_path, changes, options, c
     source = read_given([folders.embedder(tmp_path / "m", changes)], None)
     with pytest.raises(trtserve.ConversionError, match=cause):
         stage_model(source, Recipe.parse(options), tmp_path)
+
+
+def test_a_server_and_a_build_of_tensors_import_nothing_for_tasks():
+    names = {"PIL", "safetensors", "tokenizers", "torch", "transformers"}
+    code = (
+        f"import sys, service.cli.serve, converters.build.steps; print(*{names} & set(sys.modules), end='')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == ""
 
 
 def test_without_the_extra_the_error_gives_the_command(tmp_path, monkeypatch):
