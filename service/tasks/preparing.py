@@ -17,8 +17,6 @@ T = TypeVar("T")
 
 _MAX_THREADS = 8
 _CHARACTERS_IN_A_TURN = 32 << 10
-_MAX_INLINE_CHARACTERS = 512
-"""A lone text this short is tokenized on the event loop, since the hop to a thread would cost as much."""
 _TOKENS_LIKE_AN_IMAGE = 256
 
 
@@ -43,9 +41,6 @@ class Preparer:
 
     async def texts(self, texts: Texts, signature: Signature) -> Rows:
         for end, characters in texts.turns(_CHARACTERS_IN_A_TURN):
-            if characters <= _MAX_INLINE_CHARACTERS:
-                texts.tokenize_to(end)
-                continue
             is_long = characters >= 2 * _CHARACTERS_IN_A_TURN
             await _on(self._long_text_threads if is_long else self._text_threads, texts.tokenize_to, end)
 
