@@ -91,6 +91,11 @@ def test_a_staged_version_goes_through_canary_promotion_and_rollback_under_load(
         assert release(server) == (2, 2, {"version": 3, "percent": 50})
         until(lambda: answered["3"])
         assert console.fits_the_width()
+        console.go("models/live/2/try")
+        expect(console.card("As code")).to_contain_text("live/versions/2/infer")
+        console.press("Delete: version 3")
+        expect(dialog).to_contain_text("The canary ends. Version 2 stays pinned")
+        confirm(console, "Cancel")
 
         console.press("Promote: version 3")
         expect(dialog).to_contain_text("The batch size drops from 64 to 8")
@@ -105,6 +110,11 @@ def test_a_staged_version_goes_through_canary_promotion_and_rollback_under_load(
         expect(summary).to_contain_text("pinned to version 2")
         expect(summary).to_contain_text("Version 2 runs in")
         answers_only("2")
+        expect(console.card("As code")).to_contain_text("live/infer")
+        console.press("Delete: version 2")
+        expect(dialog).to_contain_text("The pin is cleared")
+        expect(dialog).to_contain_text("The batch size drops from 64 to 8")
+        confirm(console, "Cancel")
 
         console.press("Unpin")
         expect(dialog).to_contain_text("Version 3 will serve instead")
@@ -135,11 +145,18 @@ def test_a_canary_is_counted_beside_the_default_over_one_period(console, server,
     page.keyboard.type("0,5\n")
     expect(console.card("Versions")).to_contain_text("Canary, 0.5%")
     listing = server.admin.get("/models").json()
-    next(each for each in listing["models"] if each["name"] == "live")["canary_error"] = "it does not fit"
+    live = next(each for each in listing["models"] if each["name"] == "live")
+    live["canary_error"] = "it does not fit"
+    live["versions"].append(live["versions"][0] | {"version": 9, "state": "queued", "progress": 0})
     page.route("**/admin/models", lambda route: route.fulfill(json=listing))
     expect(console.card("Canary").get_by_role("alert")).to_contain_text("It does not fit")
     expect(page.locator(".heading")).not_to_contain_text("as a canary")
+    for name, notes in (("Unpin", 1), ("Delete: version 2", 1), ("Roll back: version 1", 0)):
+        console.press(name)
+        expect(page.get_by_role("dialog").get_by_text("Version 9 is being built")).to_have_count(notes)
+        confirm(console, "Cancel")
     page.unroute("**/admin/models")
+    expect(console.card("Versions")).not_to_contain_text("v9")
     console.press("End the canary")
     confirm(console, "End")
     expect(console.card("Canary")).to_have_count(0)

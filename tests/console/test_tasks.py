@@ -96,6 +96,9 @@ def test_documents_are_ranked_and_stay_text_in_the_page_and_the_code(console, se
     expect(console.card("Answer").locator("li .wraps")).to_have_text([documents[r["index"]] for r in results])
     for language in ("curl", "Python"):
         assert json.loads(console.run_copied(language).stdout)["results"] == results
+    give(page, "drop", "red.png", folders.plain_picture((255, 0, 0)))
+    expect(page.locator("#notices")).to_contain_text("A picture is not a model")
+    console.press("Dismiss")
     page.route("**/v1/rerank", lambda route: None)
     console.expects_lost_requests = True
     console.press("Send")
@@ -118,6 +121,9 @@ def test_pictures_are_chosen_pasted_and_dropped(console, server, tmp_path):
     expect(console.card("Answer").get_by_role("alert")).to_contain_text("input[1]")
     console.press("Remove notes.png")
     for count, (kind, colour) in enumerate((("paste", (0, 255, 0)), ("drop", (0, 0, 255))), 2):
+        if kind == "drop":
+            console.press("Tensors")
+            page.get_by_role("link", name="Details").click()
         give(page, kind, f"{kind}.png", folders.plain_picture(colour))
         expect(console.card("Request").locator("img")).to_have_count(count)
     expect(console.card("Request").locator("img").first).to_have_js_property("naturalWidth", 128)

@@ -4,6 +4,7 @@ import { call, modelPath, read } from "./api.js";
 import { confirmDeletion, notify, save } from "./feedback.js";
 import { count } from "./format.js";
 import { isBuilding, link, refresh, route } from "./state.js";
+import { changesForCallers, replacedByBuild } from "./version-notes.js";
 
 const running = new Set();
 
@@ -63,11 +64,15 @@ export async function deleteVersion(model, version) {
   const others = model.versions.filter((other) => other !== version);
   const heir = others.findLast((other) => other.state === "ready" && !other.staged);
   let consequence = isBuilding(version) ? "Its build is cancelled." : "Its files are removed for good.";
-  if (model.serving === version.version) {
+  const isServing = model.serving === version.version;
+  if (isServing) {
     consequence += heir ? ` Version ${heir.version} will serve instead.` : " The model will stop serving.";
   }
   if (model.canary && [model.default, model.canary.version].includes(version.version)) consequence += " The canary ends.";
-  if (!(await confirmDeletion(`Delete ${what}?`, consequence))) return;
+  if (model.pinned === version.version && others.length) consequence += " The pin is cleared, so a later upload serves, unless it is staged.";
+  else if (model.pinned && model.canary?.version === version.version) consequence += ` Version ${model.pinned} stays pinned, so later uploads do not serve.`;
+  const warning = isServing && [replacedByBuild(model, heir?.version ?? 0), heir && changesForCallers(heir)];
+  if (!(await confirmDeletion(`Delete ${what}?`, consequence, warning))) return;
   await change(model, `deleting ${what}`, `deleted ${what}`, async () => {
     await call("DELETE", `admin/${modelPath(model.name, version.version)}`);
     leave(model.name, others.length ? link("models", model.name) : link());

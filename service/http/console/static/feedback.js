@@ -47,7 +47,8 @@ export function ask({ title, body, verb, tone = "primary", field }) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(answer)));
 }
 
-export const confirmDeletion = (title, consequence) => ask({ title, body: h("p.muted", consequence), verb: "Delete", tone: "destroy" });
+export const confirmDeletion = (title, consequence, warning) =>
+  ask({ title, body: [h("p.muted", consequence), warning], verb: "Delete", tone: "destroy" });
 
 export const closeQuestion = () => document.getElementById("question").close();
 

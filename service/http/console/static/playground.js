@@ -3,8 +3,9 @@
 import { load } from "./actions.js";
 import { withSignature } from "./details.js";
 import { h } from "./dom.js";
+import { notify } from "./feedback.js";
 import { button, note, segments } from "./parts.js";
-import { counted, identity, selection } from "./state.js";
+import { counted, identity, link, selection } from "./state.js";
 import { addPictures, taskForm } from "./task-form.js";
 import { tensorForm } from "./tensor-form.js";
 
@@ -19,6 +20,17 @@ export function pictureTaker() {
   return tab === "try" && taskShown(version)?.takes === "image" && ((files) => addPictures(version, files));
 }
 
+/** Opens the form for pictures with these in it, if the version that is open has one. */
+export function tryPictures(files) {
+  const { version } = selection();
+  if (version?.state !== "ready" || version.engine?.task?.takes !== "image") {
+    return notify("a picture is not a model; to try one, drop it on the page of a model that classifies or embeds images", "bad");
+  }
+  chosen.delete(identity(version));
+  location.hash = link("models", version.name, version.version, "try");
+  addPictures(version, files);
+}
+
 export function playground(version) {
   const { model } = selection();
   const isServing = model.serving === version.version;
@@ -27,7 +39,8 @@ export function playground(version) {
   const target = {
     name: version.name,
     number,
-    isServing,
+    // Code that names no version could be answered by a canary.
+    numberInCode: isServing && !model.canary ? null : number,
     canSend: isServing || number !== undefined,
     hint: !isServing && number !== undefined && !counted(version)?.loaded && "This version does not serve, so a request loads it.",
   };

@@ -4,7 +4,7 @@ import { change } from "./actions.js";
 import { call, modelPath } from "./api.js";
 import { h } from "./dom.js";
 import { ask } from "./feedback.js";
-import { changesForCallers } from "./version-notes.js";
+import { changesForCallers, replacedByBuild } from "./version-notes.js";
 
 const FIRST_PERCENT = 10;
 const STAYS_PINNED = "so later uploads do not serve until you unpin it or promote one.";
@@ -21,6 +21,7 @@ export async function promote(model, version) {
   const body = [
     h("p.muted", "It will answer every request that names no version.", endsCanary(model, number),
       newer > number ? ` Since version ${newer} is newer, it is pinned, ${STAYS_PINNED}` : " A later upload replaces it, unless that is staged."),
+    !(newer > number) && replacedByBuild(model, number),
     changesForCallers(version),
   ];
   if (!(await ask({ title: `Promote version ${number} of ${model.name}?`, body, verb: "Promote" }))) return;
@@ -43,6 +44,7 @@ export async function unpin(model) {
   const body = [
     h("p.muted", newest && `Version ${newest.version} ${isSwitch ? "will serve instead" : "stays the default"}, as the newest that is ready and not staged. `,
       "A later upload serves, unless it is staged.", endsCanary(model)),
+    replacedByBuild(model, newest?.version ?? 0),
     isSwitch && changesForCallers(newest),
   ];
   if (!(await ask({ title: `Unpin ${model.name}?`, body, verb: "Unpin" }))) return;

@@ -57,7 +57,7 @@ export function taskForm(version, target) {
     event.preventDefault();
     if (canSend) draft.trial.send({ path: PATHS[kind], body: JSON.stringify(body(target.number)), typed, read: (text) => ANSWERS[kind](JSON.parse(text), entries) });
   };
-  const named = target.isServing ? null : target.number;
+  const named = target.numberInCode;
   return [
     h(".pair",
       card("Request", takes === "text" && h("span.muted", `Text is cut at ${count(draft.task.max_tokens, "token")}`),

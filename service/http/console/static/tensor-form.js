@@ -23,7 +23,7 @@ export function tensorForm(version, { inputs }, target) {
   const send = () => draft.trial.send({ path: path(target.number), body: requestBody(draft.inputs), typed, read: outputs });
   return [
     h(".pair", requestCard(draft, target, send), draft.trial.answerCard(typed, target)),
-    target.canSend && draft.inputs && codeCard(path(target.isServing ? null : target.number), tensorSnippets(draft.inputs), draft.code),
+    target.canSend && draft.inputs && codeCard(path(target.numberInCode), tensorSnippets(draft.inputs), draft.code),
   ];
 }
 

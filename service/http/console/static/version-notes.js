@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { sentence } from "./format.js";
 import { button, note, warnings } from "./parts.js";
 import { correctUpload } from "./send-upload.js";
-import { link } from "./state.js";
+import { isBuilding, link } from "./state.js";
 
 export function missingVersion(model, number) {
   const wasMade = /^\d+$/.test(number) && Number(number) > 0 && Number(number) < model.versions.at(-1).version;
@@ -27,6 +27,12 @@ export function failure(model, version) {
 export const retry = ({ version, state: stored, error, failed_tries: tries }) =>
   note("bad", h("strong", `Version ${version} did not ${stored === "ready" ? "load" : "build"}, and will be tried again.`),
     ` ${sentence(error)} Failed tries: ${tries}.`);
+
+/** For a choice that leaves version `number` as the default with no pin. */
+export function replacedByBuild({ versions }, number) {
+  const next = versions.findLast((each) => each.version > number && isBuilding(each) && !each.staged);
+  return next && note("warn", h("strong", `Version ${next.version} is being built,`), " and will take all the traffic as soon as it is ready.");
+}
 
 export const changesForCallers = (version) =>
   version.warnings?.length > 0 &&
