@@ -57,15 +57,14 @@ def read_uploaded(files: Mapping[str, Path], task: str | None) -> Source:
 
 
 def _home_of(graph: Path) -> Path | None:
-    """Returns the folder whose files go with a graph: the repository's if it lies in `onnx/`, and else its own.
+    """Returns the folder whose files go with a graph: its own or, for one in `onnx/`, perhaps the repository's.
 
-    Exporters copy some of the repository's files into `onnx/`, but not those of sentence-transformers.
+    Exporters copy some of a repository's files into `onnx/`, but not those of sentence-transformers.
     """
-    is_below_repository = graph.parent.name.lower() == "onnx"
-    for folder in graph.parents[1::-1] if is_below_repository else graph.parents[:1]:
-        if has_companions([path.name for path in folder.iterdir()]):
-            return folder
-    return None
+    folders = graph.parents[: 2 if graph.parent.name.lower() == "onnx" else 1]
+    found = {folder: companions_among([path.name for path in folder.iterdir()]) for folder in folders}
+    with_modules = [folder for folder in folders if "modules.json" in found[folder]]
+    return next(iter(with_modules or [folder for folder in folders if found[folder]]), None)
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

@@ -4,6 +4,7 @@ import json
 import shlex
 
 from engines.signature import Signature
+from service.handlers.tasks import ROUTE_BY_KIND
 from service.http.codec.example import example_input
 from service.lifecycle.loaded import LoadedVersion
 
@@ -11,7 +12,6 @@ _REPEAT = (
     "import json, sys; "
     'print(json.dumps({"inputs": [dict(e, data=e["data"] * n) for e, n in json.loads(sys.argv[1])]}))'
 )
-_TASK_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
 
 
 def curl_example(url: str, loaded: LoadedVersion, needs_key: bool) -> str:
@@ -20,7 +20,7 @@ def curl_example(url: str, loaded: LoadedVersion, needs_key: bool) -> str:
     name, task = loaded.record.name, loaded.served.task
     if task is None:
         return _tensor_example([*curl, shlex.quote(f"{url}/v2/models/{name}/infer")], loaded.signature)
-    curl.append(shlex.quote(url + _TASK_ROUTES[task.spec.kind]))
+    curl.append(shlex.quote(url + ROUTE_BY_KIND[task.spec.kind]))
     if task.spec.image:
         return " ".join([*curl, "-F", shlex.quote(f"model={name}"), "-F image=@picture.jpg"])
     body: dict[str, object] = {"model": name, "input": ["What a fine day!"]}

@@ -99,7 +99,10 @@ def _other_sentences(model: Document) -> Iterator[str]:
     if model.get("canary_error"):
         yield f"The canary takes no requests on the server that answered: {model['canary_error']}"
     for version in model["versions"]:
-        number = version["version"]
+        number, is_unbuilt = version["version"], version["state"] not in ("ready", "failed")
+        is_newer = number > (model.get("default") or model["serving"] or 0)
+        if is_unbuilt and is_newer and model["pinned"] is None and not version.get("staged"):
+            yield f"Version {number} is being built, and will take over once it is ready."
         if (
             version.get("staged")
             and version["state"] == "ready"

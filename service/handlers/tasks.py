@@ -25,9 +25,9 @@ from service.tasks.running import Pace, run_rows
 
 T = TypeVar("T")
 
-_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
+ROUTE_BY_KIND = {"embed": "/v1/embeddings", "rerank": "/v1/rerank", "classify": "/v1/classify"}
 _MAY_BE_PICTURES = ("image", "application", "binary", "")
-_DATA_URL = re.compile(r"\s*data:(?P<type>[^,;\s]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s{0,64}data:(?P<type>[^,;\s]{0,100})[^,]{0,200};base64,", re.IGNORECASE)
 
 
 class TaskRequest(NamedTuple):
@@ -41,7 +41,6 @@ class TaskRequest(NamedTuple):
     query: str | None = None
     options: TextOptions = TextOptions()
     dimensions: int | None = None
-
     modality: Literal["text", "image"] | None = None
     """What the caller says that the entries are."""
 
@@ -139,7 +138,7 @@ def _task_for(served: ServedVersion, kind: TaskKind) -> Task:
         )
     if task.spec.kind != kind:
         raise RequestError(
-            f"model {name!r} is served to {task.spec.kind}, at {_ROUTES[task.spec.kind]}; call that route, or "
+            f"model {name!r} is served to {task.spec.kind}, at {ROUTE_BY_KIND[task.spec.kind]}; call that route, or "
             f"serve the model with task={kind}"
         )
     return task

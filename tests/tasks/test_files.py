@@ -95,6 +95,12 @@ def test_one_model_has_one_digest_however_it_comes(tmp_path):
     assert read_given([folder], None).digest not in (sources[0].digest, alone.digest)
 
 
+def test_an_export_into_a_folder_called_onnx_keeps_its_own_files(tmp_path):
+    folders.write(tmp_path, {"config.json": {"of": "another program"}})
+    folder = folders.scorer(tmp_path / "onnx", ["score"])
+    assert read_given([folder], None).companions["config.json"] == folder / "config.json"
+
+
 def test_the_options_of_a_task_change_no_other_models_identity():
     plain = VersionOptions.parse({})
     assert not {"task", "pooling", "normalize", "max_tokens", "hub_id"} & plain.model_dump().keys()
