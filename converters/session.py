@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike
 from converters.converter import Conversion
 from engines.datatypes import Array, Tensors
 from engines.errors import InputError, TrtserveError
+from engines.padding import join_rows
 from engines.runner import Runner
 from engines.task_spec import ImageSpec, TaskKind
 from engines.tasks.answers import Label, check_finite, scores_of, shortened, top_labels
-from engines.tasks.pieces import Pieces, joined
+from engines.tasks.pieces import Pieces
 from engines.tasks.task import Task, as_original, as_scaled, open_task, scales_pixels
 from engines.tasks.text import TextEncoder, TextOptions, Texts
 
@@ -164,6 +165,6 @@ def _image_rows(spec: ImageSpec, entries: Sequence[Entry], field: str) -> _Rows:
     check_images(files, field, spec)
 
     def tensors(indexes: list[int]) -> Tensors:
-        return joined([image_tensors(files[index], f"{field}[{index}]", spec) for index in indexes])
+        return join_rows([image_tensors(files[index], f"{field}[{index}]", spec) for index in indexes])
 
     return [1] * len(files), tensors

@@ -54,6 +54,11 @@ def batch_shapes(signature: Signature, first: Tensors, rows: int, length: int | 
     return {name: tuple(shape) for name, shape in shapes.items()}
 
 
+def join_rows(parts: Sequence[Tensors]) -> Tensors:
+    """Concatenates each input of the parts along axis 0, with no padding."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 def join_padded(parts: Sequence[Array], place: Array) -> Array:
     """Writes the parts into `place` one below the other, with zeros after each, and returns `place`.
 

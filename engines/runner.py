@@ -10,7 +10,7 @@ import numpy as np
 
 from engines.cuda.budget import Account
 from engines.datatypes import Tensors
-from engines.padding import BatchShapes, join_padded
+from engines.padding import BatchShapes, join_padded, join_rows
 
 DEFAULT_CUDA_GRAPHS = 64
 GPU_SLOTS = 2
@@ -130,7 +130,7 @@ class BlockingRunner(Runner):
         elif len(parts) == 1:
             inputs = parts[0]
         else:
-            inputs = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            inputs = join_rows(parts)
         self._outputs = self.run(inputs, interrupt, wanted)
 
     def collect(self) -> Tensors:

@@ -20,7 +20,7 @@ from converters.tasks.embedding import add_embedding
 from converters.tasks.examples import image_samples, text_samples
 from converters.tasks.exporting import export
 from converters.tasks.reading import Reading, read_task
-from converters.tasks.tokenizer import check_vocabulary, lower_cased, read_tokenizer, truncation_side
+from converters.tasks.tokenizer import add_lowercasing, check_vocabulary, read_tokenizer, truncation_side
 from engines.datatypes import Tensors
 from engines.task_spec import IS_UNSCALED, PIXELS, TOKENIZER_FILE, TaskSpec, TextSpec
 from engines.tasks.text import TextEncoder
@@ -61,7 +61,7 @@ def _save_tokenizer(
     )
     check_vocabulary(tokenizer, reading.model)
     if reading.lowers_case:
-        lower_cased(tokenizer)
+        add_lowercasing(tokenizer)
     tokenizer.save(str(directory / TOKENIZER_FILE), pretty=False)
     return structs.replace(text, truncation_side=truncation_side(files, tokenizer))
 

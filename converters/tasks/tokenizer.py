@@ -126,7 +126,7 @@ def check_vocabulary(tokenizer: Tokenizer, model: ModelConfig) -> None:
         )
 
 
-def lower_cased(tokenizer: Tokenizer) -> None:
+def add_lowercasing(tokenizer: Tokenizer) -> None:
     """Makes the tokenizer start by lowering case, as `do_lower_case` of sentence-transformers does."""
     steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
     tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])

@@ -66,9 +66,8 @@ def pixels_of(image: Image.Image, spec: ImageSpec) -> Array:
     """Returns floats from 0 to 255, with the channels first."""
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255, to a white picture.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if isinstance(
-        image.info.get("transparency"), bytes
-    ):  # A palette's alpha, which Pillow drops with a warning.
+    has_palette_alpha = isinstance(image.info.get("transparency"), bytes)
+    if has_palette_alpha:  # Pillow would drop it too, with a warning.
         del image.info["transparency"]
     if image.mode != "RGB":
         image = image.convert("RGB")

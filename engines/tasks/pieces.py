@@ -3,9 +3,6 @@
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
-
-from engines.datatypes import Tensors
 from engines.signature import Signature
 
 
@@ -28,8 +25,3 @@ class Pieces:
         while len(piece) + 1 <= rows and self._waiting and self._lengths[self._waiting[0]] == length:
             piece.append(self._waiting.popleft())
         return piece
-
-
-def joined(parts: Sequence[Tensors]) -> Tensors:
-    """Returns the inputs of several rows as one request."""
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -57,9 +57,8 @@ class Run:
                 own = trim(padding, own, request.length)
                 if may_hold_nan and holds_nan(own):
                     raise DeviceError("the answer to a padded request holds a NaN")
-            if (
-                request.outputs is not None
-            ):  # A view of another request's output would keep all of it in memory.
+            # A view of an output that only another request wants would keep all of that output in memory.
+            if request.outputs is not None:
                 own = {name: array for name, array in own.items() if name in request.outputs}
             request.outcome = InferResult(
                 own, request.rows, own_rows, request.arrived_at, started_at, finished_at

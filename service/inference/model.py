@@ -6,13 +6,14 @@ from functools import partial
 from typing import Protocol, TypeAlias, TypeVar
 
 from engines.signature import Signature
-from service.errors import CallerLeftError
+from service.errors import CallerLeftError, UnavailableError
 from service.inference.request import InferRequest, InferResult
 
 T = TypeVar("T")
 Done: TypeAlias = Callable[[InferResult | Exception], None]
 
 _WATCH_AFTER_S = 0.02
+_ROOM_POLL_S = 0.002
 
 
 class Handle(Protocol):
@@ -64,6 +65,15 @@ class ModelWrapper:
 async def infer(model: Model, request: InferRequest) -> InferResult:
     """Submits a request and returns its result. The request is cancelled if the awaiting task is."""
     return await outcome_of(partial(model.submit, request))
+
+
+async def wait_for_room(model: Model, size_bytes: int) -> None:
+    """Waits until the model's queue takes a piece of this size, so that a request is not refused halfway."""
+    while True:
+        try:
+            return model.check_room(size_bytes)
+        except UnavailableError:
+            await asyncio.sleep(_ROOM_POLL_S)
 
 
 async def outcome_of(

@@ -11,11 +11,9 @@ from msgspec import structs
 
 from engines.datatypes import Tensors
 from engines.errors import DeviceError, InputError
-from service.errors import UnavailableError
-from service.inference.model import Done, Handle, Model, ModelWrapper, infer
+from service.inference.model import Done, Handle, Model, ModelWrapper, infer, wait_for_room
 from service.inference.request import InferRequest, InferResult
 
-_ROOM_POLL_S = 0.002
 _PIECES_AT_ONCE = 3
 """Enough to keep a GPU's two slots busy. More would only make other callers wait."""
 
@@ -78,19 +76,11 @@ class _Pieces:
         """Runs pieces until none is left. Returns when the last one finished."""
         finished_at = -math.inf
         for start, end in spans:
-            await self._wait_for_room(end - start)
+            size_bytes = sum(array[start:end].nbytes for array in self._request.inputs.values())
+            await wait_for_room(self._model, size_bytes)
             finished_at = (await self._run_piece(start, end, math.inf)).finished_at
             await asyncio.sleep(0)  # A piece that ran on the event loop has not let other requests in.
         return finished_at
-
-    async def _wait_for_room(self, rows: int) -> None:
-        """Waits until the queue takes a piece. A request that has started is not refused halfway."""
-        size_bytes = sum(array[:rows].nbytes for array in self._request.inputs.values())
-        while True:
-            try:
-                return self._model.check_room(size_bytes)
-            except UnavailableError:
-                await asyncio.sleep(_ROOM_POLL_S)
 
     async def _run_piece(self, start: int, end: int, deadline: float) -> InferResult:
         inputs = {name: array[start:end] for name, array in self._request.inputs.items()}

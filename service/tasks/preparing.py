@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from engines.cpu_threads import usable_cores
 from engines.datatypes import Tensors
+from engines.padding import join_rows
 from engines.signature import Signature
 from engines.task_spec import ImageSpec
-from engines.tasks.pieces import joined
 from engines.tasks.text import Texts
 
 T = TypeVar("T")
@@ -31,7 +31,10 @@ class Rows:
 
 
 class Preparer:
-    """Used on the event loop. Long texts and pictures have threads of their own, so no sentence waits for them."""
+    """Turns a request's text or pictures into a model's inputs, on threads. Call it on the event loop.
+
+    Long texts and pictures have threads of their own, so that no short sentence waits for them.
+    """
 
     def __init__(self) -> None:
         self._thread_count = min(usable_cores() + 1, _MAX_THREADS)
@@ -42,7 +45,9 @@ class Preparer:
     async def texts(self, texts: Texts, signature: Signature) -> Rows:
         for end, characters in texts.turns(_CHARACTERS_IN_A_TURN):
             is_long = characters >= 2 * _CHARACTERS_IN_A_TURN
-            await _on(self._long_text_threads if is_long else self._text_threads, texts.tokenize_to, end)
+            await _on_thread(
+                self._long_text_threads if is_long else self._text_threads, texts.tokenize_to, end
+            )
 
         async def tensors(indexes: list[int]) -> Tensors:
             return texts.tensors(indexes, signature)
@@ -53,15 +58,17 @@ class Preparer:
         """Checks every header now. A picture is decoded only when its turn to run comes."""
         from engines.tasks.images import check_images, image_tensors
 
-        await _on(self._image_threads, check_images, files, field, spec)
+        await _on_thread(self._image_threads, check_images, files, field, spec)
         places = asyncio.Semaphore(self._thread_count)
 
         async def decoded(index: int) -> Tensors:
             async with places:
-                return await _on(self._image_threads, image_tensors, files[index], f"{field}[{index}]", spec)
+                return await _on_thread(
+                    self._image_threads, image_tensors, files[index], f"{field}[{index}]", spec
+                )
 
         async def tensors(indexes: list[int]) -> Tensors:
-            return joined(await _gathered([decoded(index) for index in indexes]))
+            return join_rows(await _gathered([decoded(index) for index in indexes]))
 
         return Rows([_TOKENS_LIKE_AN_IMAGE] * len(files), tensors)
 
@@ -76,5 +83,5 @@ async def _gathered(work: Sequence[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
-def _on(threads: ThreadPoolExecutor, function: Callable[..., T], *arguments: object) -> Awaitable[T]:
+def _on_thread(threads: ThreadPoolExecutor, function: Callable[..., T], *arguments: object) -> Awaitable[T]:
     return asyncio.get_running_loop().run_in_executor(threads, function, *arguments)

@@ -9,12 +9,10 @@ import numpy as np
 
 from engines.datatypes import Array
 from engines.tasks.pieces import Pieces
-from service.errors import UnavailableError
-from service.inference.model import Model, infer
+from service.inference.model import Model, infer, wait_for_room
 from service.inference.request import InferRequest, InferResult
 from service.tasks.preparing import Rows
 
-_ROOM_POLL_S = 0.002
 _PIECE_S = 0.05
 _MIN_PIECE_TOKENS = 256
 """Fewer would waste a CPU's matrix products."""
@@ -35,7 +33,10 @@ class Pace:
 
 
 async def run_rows(model: Model, pace: Pace, rows: Rows, request: InferRequest) -> InferResult:
-    """Runs the rows as the inputs of `request`, which names one output. That has the rows in their own order."""
+    """Runs all the rows through the model, and returns their answers in the caller's order.
+
+    `request` gives the deadline and the one output to fetch. Its inputs are not used.
+    """
     run = _Run(model, pace, rows, request)
     return await (run.run_piece([0]) if len(rows.lengths) == 1 else run.run_all())
 
@@ -49,8 +50,8 @@ class _Run:
 
     async def run_piece(self, indexes: list[int]) -> InferResult:
         inputs = await self._rows.tensors(indexes)
-        while not self._has_room(sum(array.nbytes for array in inputs.values())):
-            await asyncio.sleep(_ROOM_POLL_S)
+        if self._has_started:  # A full queue refuses only a request's first piece.
+            await wait_for_room(self._model, sum(array.nbytes for array in inputs.values()))
         # The deadline bounds only the wait to start, so it applies to the first piece alone.
         deadline = math.inf if self._has_started else self._request.deadline
         self._has_started = True
@@ -93,12 +94,3 @@ class _Run:
     def _count_ahead(self, indexes: list[int], sign: int) -> None:
         self._rows_ahead += sign * len(indexes)
         self._tokens_ahead += sign * len(indexes) * self._rows.lengths[indexes[0]]
-
-    def _has_room(self, size_bytes: int) -> bool:
-        """A full queue refuses a request's first piece. A request that has started waits for room."""
-        if self._has_started:
-            try:
-                self._model.check_room(size_bytes)
-            except UnavailableError:
-                return False
-        return True
